@@ -1,0 +1,20 @@
+"""A drop-in PyTorch DataLoader whose failures name the sample, the field and the cause."""
+
+from .errors import SafeLoaderError, SafeLoaderWarning, report_of
+from .loader import SafeLoader
+from .recovery.finite import require_finite
+from .report import Finding, Report
+from .spawn.check import check_spawn
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "Report",
+    "SafeLoader",
+    "SafeLoaderError",
+    "SafeLoaderWarning",
+    "check_spawn",
+    "report_of",
+    "require_finite",
+]

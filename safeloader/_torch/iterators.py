@@ -1,0 +1,146 @@
+"""torch's two iterators, with their scheduling kept and their fetching and waiting handed to safeloader."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader, dataloader
+
+from ..delivery.raising import drop_machinery
+from .tensors import pin
+
+if TYPE_CHECKING:
+    from ..delivery.epoch import Epoch
+    from ..delivery.in_process import InProcess
+    from ..workers.supervisor import Supervisor
+
+
+class _Delivering(dataloader._BaseDataLoaderIter):
+    _epoch: Epoch
+
+    def __next__(self) -> Any:
+        timing, asked = self._epoch.history.timing, time.perf_counter()
+        try:
+            return super().__next__()
+        except BaseException as error:
+            if isinstance(error, StopIteration):
+                self._epoch.finish()
+            # A traceback that is kept, as notebooks do, must not keep the workers alive.
+            del self
+            drop_machinery(error)
+            raise error
+        finally:
+            timing.note_wait(asked)
+
+    def _next_index(self) -> Any:
+        return self._epoch.next_index(self._sampler_iter)
+
+    def _pin_function(self) -> Any:
+        return functools.partial(pin, device=self._pin_memory_device) if self._pin_memory else None
+
+
+class MainProcessIterator(_Delivering, dataloader._SingleProcessDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any], runner: InProcess) -> None:
+        with runner.opening_the_stream():
+            super().__init__(loader)
+        self._runner = runner
+        stream = getattr(self._dataset_fetcher, "dataset_iter", None)
+        self._epoch = runner.begin_epoch(self._dataset, stream, int(self._base_seed), self._pin_function())
+
+    def _next_data(self) -> Any:
+        return self._runner.deliver(self._next_index())
+
+
+class WorkerIterator(_Delivering, dataloader._MultiProcessingDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any], supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._is_running = False
+        try:
+            super().__init__(_WithContext(loader, _Context(supervisor)))
+        except BaseException:
+            self._shutdown_workers()
+            raise
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if first_iter:
+            self._workers = self._supervisor.pool.processes
+            self._workers_status = [True] * len(self._workers)
+            self._is_running = True
+        self._epoch = self._supervisor.begin_epoch(int(self._base_seed), self._pin_function())
+        super()._reset(loader, first_iter)
+
+    def _get_data(self) -> Any:
+        pinning = self._pin_memory_thread if self._pin_memory else None
+        return self._supervisor.wait(self._data_queue, self._timeout, pinning)
+
+    def _next_data(self) -> Any:
+        if self._supervisor.has_given_up:
+            raise StopIteration
+        return self._supervisor.deliver(super()._next_data())
+
+    def _shutdown_workers(self) -> None:
+        # A forked worker inherits other loaders' iterators, and may collect them.
+        if os is None or os.getpid() != self._supervisor.pool.owner:
+            return
+        try:
+            if self._is_running:
+                self._supervisor.before_shutdown()
+                super()._shutdown_workers()
+        finally:
+            self._is_running = False
+            self._supervisor.close()
+
+
+class _WithContext:
+    """The loader as torch's iterator sees it. The user's own loader is left untouched."""
+
+    def __init__(self, loader: DataLoader[Any], context: _Context) -> None:
+        self._loader = loader
+        self.multiprocessing_context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _Context:
+    """Stands in for a multiprocessing context. torch asks for the result queue first, then one for each worker."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._queues = 0
+
+    def Queue(self) -> Any:
+        self._queues += 1
+        return self._supervisor.pool.hub if self._queues == 1 else _IndexQueue(self._supervisor, self._queues - 2)
+
+    def Event(self) -> Any:
+        return self._supervisor.pool.stop
+
+    def Process(self, target: Any, args: tuple[Any, ...]) -> _Started:
+        self._supervisor.pool.add_worker(target, args)
+        return _Started()
+
+
+class _Started:
+    """Holds a worker's place until `_reset`. Its pid keeps the worker from torch's SIGCHLD handler,
+    which would raise a death anywhere in the main thread."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    def start(self) -> None:
+        pass
+
+
+class _IndexQueue:
+    def __init__(self, supervisor: Supervisor, worker_id: int) -> None:
+        self.put = functools.partial(supervisor.dispatch, worker_id)
+
+    def cancel_join_thread(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,15 @@
+"""What a DataLoader has worked out from its arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+
+def is_batched(loader: DataLoader[Any]) -> bool:
+    return bool(loader._auto_collation)
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader._index_sampler

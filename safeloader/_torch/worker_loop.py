@@ -1,0 +1,57 @@
+"""torch's worker loop, which safeloader runs unchanged with its own queues and fetcher."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import _utils, dataloader
+
+
+class Call(NamedTuple):
+    """The loop and the arguments that torch gave it, less those that each worker has of its own."""
+
+    loop: Callable[..., None]
+    arguments: dict[str, Any]
+
+    @classmethod
+    def split(cls, loop: Callable[..., None], args: tuple[Any, ...]) -> tuple[Call, int]:
+        """Also returns the base seed."""
+        arguments = dict(inspect.signature(_utils.worker._worker_loop).bind(*args).arguments)
+        seed = arguments["base_seed"]
+        arguments.update(dict.fromkeys(("index_queue", "data_queue", "done_event", "worker_id", "base_seed")))
+        return cls(loop, arguments), seed
+
+    @property
+    def init_fn(self) -> Callable[[int], None] | None:
+        return self.arguments["init_fn"]  # type: ignore[no-any-return]
+
+    def run(self, worker_id: int, seed: int, line: Any, init_fn: Callable[[int], None], make_fetcher: Any) -> None:
+        """`line` serves as the loop's two queues and its event. Takes the arguments out of this call."""
+        _substitute_fetcher(make_fetcher)
+        self.arguments.update(index_queue=line, data_queue=line, done_event=line)
+        self.arguments.update(worker_id=worker_id, base_seed=seed, init_fn=init_fn)
+        args = tuple(self.arguments.values())
+        self.arguments.clear()  # torch 2.14 lets go of the dataset when the loop ends
+        self.loop(*args)
+
+
+def _substitute_fetcher(make_fetcher: Callable[[Any, bool, Any, bool], Any]) -> None:
+    stock = dataloader._DatasetKind.create_fetcher
+
+    def create_fetcher(kind: int, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
+        if sys._getframe(1).f_code.co_name != "_worker_loop":  # a DataLoader inside the user's dataset
+            return stock(kind, dataset, batched, collate_fn, drop_last)
+        return make_fetcher(dataset, batched, collate_fn, drop_last)
+
+    dataloader._DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+
+def is_new_epoch(message: Any) -> bool:
+    return isinstance(message, _utils.worker._ResumeIteration)
+
+
+def end_of_stream(worker_id: int) -> Any:
+    return _utils.worker._IterableDatasetStopIteration(worker_id)

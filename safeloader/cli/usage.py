@@ -1,0 +1,35 @@
+"""What the commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+
+from ..report import Report
+
+
+class UsageError(Exception):
+    """Printed as one line, with exit status 2."""
+
+
+@contextlib.contextmanager
+def stdout_kept_for_the_report() -> Iterator[None]:
+    """What the user's code prints, in workers too, goes to stderr meanwhile."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def print_report(report: Report, as_json: bool) -> int:
+    """Returns the exit status."""
+    print(json.dumps(report.to_dict()) if as_json else report)
+    return 0 if report.ok else 1

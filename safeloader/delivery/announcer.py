@@ -1,0 +1,86 @@
+"""Every report leaves through here: logged, and then raised or warned."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Hashable
+
+import torch
+
+from ..errors import SafeLoaderError, SafeLoaderWarning, with_report
+from ..evidence.exceptions import WorkerTraceback, set_cause
+from ..evidence.user_code import is_own_file
+from ..options import Options
+from ..report import Report, log
+from ..report.sanitize import clean
+from .history import History
+
+
+def current_rank() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return int(torch.distributed.get_rank())
+    return None
+
+
+class Announcer:
+    def __init__(self, options: Options, history: History) -> None:
+        self._history = history
+        path = os.environ.get("SAFELOADER_LOG") if options.log is None else options.log
+        self._log = None if isinstance(path, bool) else path
+
+    def on(self, error: BaseException, report: Report) -> BaseException:
+        """The user's own exception, to be raised."""
+        self.log(report)
+        return with_report(error, report)
+
+    def error(
+        self, report: Report, message: str | None = None, traceback: str | None = None, is_logged: bool = True
+    ) -> BaseException:
+        error = SafeLoaderError(message or report.summary)
+        if traceback:
+            caused_by(error, traceback)
+        return self.on(error, report) if is_logged else with_report(error, report)
+
+    def warn(self, report: Report) -> None:
+        self.log(report)
+        warn(str(report), report)
+
+    def is_first_time(self, matter: Hashable) -> bool:
+        is_first = matter not in self._history.warned_of
+        self._history.warned_of.add(matter)
+        return is_first
+
+    def log(self, report: Report) -> None:
+        if not self._log:
+            return
+        try:
+            log.append(log.path_for_rank(self._log, current_rank()), report)
+        except (OSError, ValueError, RuntimeError) as error:
+            if self.is_first_time("log"):
+                # Where warnings are errors, this one must not replace the error that was being logged.
+                try:
+                    warn(
+                        clean(
+                            f"safeloader: cannot write the log {os.fspath(self._log)}: {error}. Loading goes on.", 600
+                        )
+                    )
+                except SafeLoaderWarning as warning:
+                    print(warning, file=sys.stderr)
+
+
+def caused_by(error: BaseException, worker_traceback: str) -> None:
+    set_cause(error, WorkerTraceback(f"in the worker process\n{worker_traceback.rstrip()}"))
+
+
+def warn(text: str, report: Report | None = None) -> None:
+    """Points at the user's loop. `report_of` works on the warning too."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and (
+        is_own_file(frame.f_code.co_filename) or str(frame.f_globals.get("__name__")).startswith("torch.")
+    ):
+        level, frame = level + 1, frame.f_back
+    warning = SafeLoaderWarning(text)
+    vars(warning)["_safeloader_report"] = report
+    warnings.warn(warning, stacklevel=level)

@@ -1,0 +1,33 @@
+"""What a loader remembers from batch to batch and from epoch to epoch. It pickles, as the loader does."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+from ..evidence.misfit import Record
+from ..report import Report
+from .stats import Timing
+
+FAILURES_KEPT = 1000
+
+
+class History:
+    def __init__(self) -> None:
+        self.epochs = 0
+        self.batches = 0
+        self.samples = 0
+        self.last_indices: list[Any] | None = None
+        self.failures: deque[Report] = deque(maxlen=FAILURES_KEPT)
+        self.crashers: dict[Hashable, Report] = {}  # samples that are not to be run again
+        self.warned_of: set[Hashable] = set()
+        self.unsaid_summary: str | None = None  # of an epoch that was left before its end
+        self.timing = Timing()
+
+    @property
+    def record(self) -> Record:
+        return Record(self.batches, self.samples)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "last_indices": None}  # an index need not pickle

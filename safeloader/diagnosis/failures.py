@@ -1,0 +1,86 @@
+"""Diagnose an exception from fetching a batch: replay it, try the rules in order, and write the report."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from ..evidence.failure import Failure
+from ..report import Finding, Report, Sample, words
+from ..report.sanitize import clean_lines
+from . import collation, elsewhere, loading, resources, transfer
+from .case import Case, Verdict
+from .code import brief, frame_findings
+from .replay import NOT_RUN, Replay, replay
+from .replay_notes import replay_finding
+
+# The first that applies decides. Causes that are no sample's fault come before those that blame one.
+_RULES = (
+    resources.shortage,
+    elsewhere.cuda_after_fork,
+    elsewhere.global_set_under_the_guard,
+    elsewhere.inherited_handle,
+    elsewhere.index_out_of_range,
+    elsewhere.outside_any_batch,
+    transfer.failed_to_travel,
+    collation.failed_to_collate,
+    loading.failed_to_load,
+)
+_MOST_DESCRIBED = 10
+
+
+class Diagnosis(NamedTuple):
+    report: Report
+    replayed: BaseException | None = None  # the same failure, with live frames
+
+
+def diagnose(failure: Failure, case: Case) -> Diagnosis:
+    again, verdict = NOT_RUN, None
+    with failure.gathering():
+        again = replay(failure, case)
+    with failure.gathering():
+        verdict = next(filter(None, (rule(failure, case, again) for rule in _RULES)))
+    if verdict is None:
+        verdict = Verdict.single(
+            "sample", Finding("undiagnosed", "error", f"{failure.stage} raised {brief(failure.error)}")
+        )
+    findings = [*verdict.findings, *frame_findings(failure.frames)]
+    samples: list[Sample] = []
+    with failure.gathering():
+        findings += filter(None, [replay_finding(failure, case, again, verdict)])
+        samples = _samples(failure, case, again, verdict)
+    if failure.mishap:
+        message = f"safeloader could not finish its diagnosis:\n{clean_lines(failure.mishap.rstrip(), 600)}"
+        findings.append(Finding("diagnosis-incomplete", "note", message))
+    report = Report(
+        kind=verdict.kind,
+        summary=verdict.summary,
+        indices=case.indices(verdict.blamed),
+        batch_indices=tuple(case.batch),
+        replay=again.verdict,
+        error=failure.error,
+        where=case.where,
+        samples=tuple(samples),
+        trace=again.traces,
+        findings=tuple(findings),
+    )
+    return Diagnosis(report, again.error if again.verdict == "reproduced" else None)
+
+
+def _samples(failure: Failure, case: Case, again: Replay, verdict: Verdict) -> list[Sample]:
+    samples = []
+    for position in dict.fromkeys([*verdict.blamed[:_MOST_DESCRIBED], *failure.samples]):
+        sample = failure.samples.get(position) or case.describe(position)
+        # What the replay saw being opened outranks a guess from the dataset's tables.
+        files = again.files.get(position) if not (failure.files and failure.raised) else None
+        samples.append(sample._replace(files=files) if files else sample)
+    return samples
+
+
+def with_lost_batches(report: Report, lost: int | None) -> Report:
+    """A StopIteration from the user's code is taken for the end of the data."""
+    cost = "the rest of the data is" if lost is None else f"{words.count(lost, 'batch is', 'batches are')}"
+    summary = f"{report.summary}, which ends the epoch early: {cost} lost"
+    advice = "give next() a default, or raise another exception; a for loop takes StopIteration for the end"
+    first = Finding("epoch-ended-early", "error", summary, indices=report.findings[0].indices, help=advice)
+    return dataclasses.replace(report, summary=summary, findings=(first, *report.findings[1:]))

@@ -1,0 +1,70 @@
+"""A sample raised, or `validate` turned it down."""
+
+from __future__ import annotations
+
+import re
+
+from ..evidence.failure import Failure
+from ..report import Finding
+from .case import Case, Verdict, verb
+from .code import brief
+from .replay import Replay
+
+_DAMAGED = re.compile(r"truncated|cannot identify image|broken data stream|corrupt|bad magic|not a \w+ file", re.I)
+_NOTHING_THERE = re.compile(r"empty|zero|\b0\b|^IndexError|at least one", re.I)
+_FIELD = re.compile(r"sample(?:\[[^\]]+\]|\.\w+)*(?= holds )")
+
+
+def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
+    positions = failure.raised
+    if not positions:
+        message = f"{failure.stage} raised {brief(failure.error)}"
+        advice = "no single index explains it: either every index fails, or they fail only together"
+        return Verdict.single("sample", Finding("batch-raised", "error", message, help=advice))
+    name, indices = case.name(positions), case.indices(positions)
+    if failure.stage == "validate":
+        field = _FIELD.match(failure.error.message)  # as require_finite words it
+        message = f"{name} {verb(positions, 'fails', 'fail')} validation: {brief(failure.error)}"
+        finding = Finding("invalid-sample", "error", message, field and field[0], indices, _what_to_do(case, again))
+    else:
+        code, advice = _cause(failure)
+        message = f"{name} raised {brief(failure.error)}"
+        finding = Finding(code, "error", message, None, indices, advice or _what_to_do(case, again))
+    return Verdict("sample", finding.message, [finding, *_fate_of_the_stream(failure)], positions)
+
+
+def _cause(failure: Failure) -> tuple[str, str | None]:
+    for file in failure.files:
+        if file.size is None:
+            return "missing-file", f"{file.path} does not exist; restore it, or take it out of the dataset's list"
+        if file.size == 0:
+            return "empty-file", f"{file.path} is empty; copy it again, or take it out of the dataset's list"
+    if failure.files and _DAMAGED.search(failure.error.message):
+        return "damaged-file", "the file looks damaged; copy it again, or take it out of the dataset's list"
+    for frame in failure.frames[:1]:
+        for name, value in frame.values:
+            is_read = re.search(rf"(?<![\w.]){re.escape(name)}(?!\w|\s*=[^=])", frame.source)
+            if is_read and value.empty and _NOTHING_THERE.search(f"{failure.error.type} {failure.error.message}"):
+                return "sample-raised", f"`{name}` is empty at {frame.place}; handle that case, or drop such samples"
+            if is_read and value.family == "none" and "NoneType" in failure.error.message:
+                return "sample-raised", f"`{name}` is None at {frame.place}; see where it gets its value"
+    return "sample-raised", None
+
+
+def _what_to_do(case: Case, again: Replay) -> str | None:
+    if case.job.options.recovers or again.verdict in ("not-reproduced", "different"):
+        return None
+    if not case.record.batches:
+        return "no batch has loaded yet, so other samples may fail in the same way"
+    return 'mend or remove it, or pass on_error="skip" or "replace" to train past it'
+
+
+def _fate_of_the_stream(failure: Failure) -> list[Finding]:
+    if failure.stream_fate == "dead":
+        message = "it cannot be skipped: a generator that has raised is dead, and the rest of its items would be lost"
+        advice = "catch the error inside the generator, or make the iterator an object with a __next__ method"
+        return [Finding("generator-dead", "error", message, help=advice)]
+    if failure.stream_fate == "endless":
+        message = "the stream has given nothing but failures for a long run, so skipping has stopped"
+        return [Finding("nothing-loads", "error", message, help="check that its source is still there")]
+    return []

@@ -1,0 +1,180 @@
+"""Trace one sample call by call, keeping the few calls that show what happens to its arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..evidence.files import files_among
+from ..evidence.misfit import channels_of
+from ..evidence.structure import attributes_of, container_family, parts_of
+from ..evidence.user_code import is_own_file, is_user_file, place
+from ..evidence.values import ARRAYS, Value, describe
+from ..report import File, Step
+from ..report.sanitize import clean
+from ..report.steps import align
+
+_MOST_CALLS = 300_000  # past this the tracer lets go, since it slows Python code severalfold
+_MOST_ROWS = 40
+_MOST_VALUES = 3
+_GENERATOR = 0x20
+_TRANSFORM_METHODS = ("__call__", "forward")
+
+
+class Row(NamedTuple):
+    name: str
+    place: str | None
+    text: str
+    values: tuple[Value, ...] = ()
+    frame: FrameType | None = None  # of a call that gave None, which may prove to have raised
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        self._variables: list[tuple[str, Any]] = []
+        self._calls = 0
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        if sys.getprofile() is not None:  # a profiler that is running could not be put back
+            yield
+            return
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        except BaseException as error:
+            sys.setprofile(None)
+            self._mark_where_it_raised(error)
+            raise
+        finally:
+            sys.setprofile(None)
+            self._rows = [row for row in self._rows if row.frame is None]
+
+    @property
+    def rows(self) -> list[Row]:
+        rows = self._rows
+        return rows if len(rows) <= _MOST_ROWS else rows[: _MOST_ROWS // 2] + rows[-_MOST_ROWS // 2 :]
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return tuple(file for file in files_among(self._variables) if file.size is not None)
+
+    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "return":
+            self._calls += 1
+            if self._calls > _MOST_CALLS:
+                sys.setprofile(None)
+            with contextlib.suppress(Exception):  # it would be raised inside the user's code
+                if _is_worth_a_row(frame):
+                    self._note(frame, result)
+
+    def _note(self, frame: FrameType, result: Any) -> None:
+        code = frame.f_code
+        if len(self._variables) < 200:
+            self._variables += [item for item in frame.f_locals.items() if describe(item[1]).family in ("text", "path")]
+        where = clean(place(code.co_filename, code.co_firstlineno)) if is_user_file(code.co_filename) else None
+        name = _name(frame)
+        if result is None:
+            self._rows.append(Row(name, where, "", frame=frame))
+        elif (values := _arrays_in(result)) and not _holds_transforms(frame):
+            row = Row(name, where, clean(", ".join(value.text for value in values), 70), values)
+            last = next((row for row in reversed(self._rows) if row.frame is None), None)
+            # A library wrapper often hands on what the call inside it has just returned.
+            if last is None or last.text != row.text or (last.name != name and (where or name[:1].isupper())):
+                self._rows.append(row)
+        if len(self._rows) > 50 * _MOST_ROWS:
+            del self._rows[_MOST_ROWS:-_MOST_ROWS]
+
+    def _mark_where_it_raised(self, error: BaseException) -> None:
+        unwound, traceback = set(), error.__traceback__
+        while traceback is not None:
+            unwound.add(traceback.tb_frame)
+            traceback = traceback.tb_next
+        raising = [row for row in self._rows if row.frame in unwound]
+        # The transform says more than the library function deep inside it.
+        row = next((row for row in raising if row.place or row.name[:1].isupper()), raising[0] if raising else None)
+        if row is not None:
+            self._rows.append(Row(row.name, row.place, f"raises {clean(type(error).__name__)}"))
+
+
+def _is_worth_a_row(frame: FrameType) -> bool:
+    code, caller = frame.f_code, frame.f_back
+    if is_own_file(code.co_filename) or code.co_flags & _GENERATOR or code.co_name in ("<listcomp>", "<dictcomp>"):
+        return False
+    module = str(frame.f_globals.get("__name__"))
+    if module.startswith(("torch.utils.data", "torch.nn.modules.module", "torch._", "torch.overrides")):
+        return False
+    if is_user_file(code.co_filename) or code.co_name in (*_TRANSFORM_METHODS, "__getitem__"):
+        return True
+    if caller is None or is_own_file(caller.f_code.co_filename) or code.co_name.startswith("_"):
+        return False
+    return (
+        is_user_file(caller.f_code.co_filename) or caller.f_code.co_name == "__getitem__" or _holds_transforms(caller)
+    )
+
+
+def _instance(frame: FrameType) -> Any:
+    code = frame.f_code
+    return frame.f_locals.get("self") if code.co_argcount and code.co_varnames[0] == "self" else None
+
+
+def _holds_transforms(frame: FrameType) -> bool:
+    """A Compose or the like, whose parts have rows of their own."""
+    return frame.f_code.co_name in _TRANSFORM_METHODS and "transforms" in attributes_of(_instance(frame))
+
+
+def _name(frame: FrameType) -> str:
+    instance, function = _instance(frame), frame.f_code.co_name
+    return clean(type(instance).__name__ if instance is not None and function in _TRANSFORM_METHODS else function, 40)
+
+
+def _arrays_in(result: Any, depth: int = 2) -> tuple[Value, ...]:
+    value = describe(result)
+    if value.family in ARRAYS:
+        return (value,)
+    if not depth or container_family(result) is None:
+        return ()
+    inner = (array for part in parts_of(result, 8).values() for array in _arrays_in(part, depth - 1))
+    return tuple(islice(inner, _MOST_VALUES))
+
+
+def steps_of(rows: Sequence[Row], beside: Sequence[Row] | None = None) -> tuple[Step, ...]:
+    marked = None if beside is None else _first_difference(rows, beside)
+    return tuple(Step(row.name, row.place, row.text, number == marked) for number, row in enumerate(rows))
+
+
+def _first_difference(rows: Sequence[Row], healthy: Sequence[Row]) -> int | None:
+    """Sizes may differ at first and be evened out later, so only a difference that lasts counts.
+    Within it, one of kind (mode, dtype, rank, emptiness) outranks one of size."""
+    run: list[tuple[int, bool]] = []
+    alone = None
+    for own, other in align(rows, healthy):
+        if own is None:
+            continue
+        if other is None:
+            alone = own if alone is None else alone
+        elif rows[own].text == healthy[other].text:
+            # A step that handles another field, such as the label, does not even this one out.
+            if not run or _kinds(rows[run[-1][0]], 1) == _kinds(rows[own], 1):
+                run = []
+            alone = None
+        else:
+            in_kind = bool(rows[own].values) and _kinds(rows[own]) != _kinds(healthy[other])
+            is_its_doing = alone is not None and not run and rows[own - 1].text == rows[own].text
+            run.append((own - 1 if is_its_doing else own, in_kind))
+            alone = None
+    if alone is not None and not rows[-1].values:
+        run.append((len(rows) - 1, False))
+    return next((number for number, in_kind in run if in_kind), run[0][0] if run else None)
+
+
+def _kinds(row: Row, detail: int = 5) -> list[tuple[Any, ...]]:
+    return [
+        (len(value.shape or ()) >= 2, value.dtype, len(value.shape or ()), value.empty, channels_of(value))[:detail]
+        for value in row.values[: 1 if detail == 1 else None]
+    ]

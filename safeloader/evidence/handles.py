@@ -1,0 +1,137 @@
+"""Open files and connections in a dataset, which forked workers inherit and then share."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from .inventory import inventory
+from .structure import attributes_of
+from .user_code import is_user_class
+
+# By package and class, so that no library is imported just to recognise it.
+_KINDS = {
+    ("h5py", "HLObject"): "h5py",
+    ("h5py", "ObjectID"): "h5py",
+    ("builtins", "Environment"): "lmdb",
+    ("builtins", "Transaction"): "lmdb",
+    ("lmdb", "Environment"): "lmdb",
+    ("lmdb", "Transaction"): "lmdb",
+    ("sqlite3", "Connection"): "sqlite",
+    ("sqlite3", "Cursor"): "sqlite",
+    ("zipfile", "ZipFile"): "archive",
+    ("tarfile", "TarFile"): "archive",
+    ("socket", "socket"): "socket",
+    ("mmap", "mmap"): "mmap",
+    ("cv2", "VideoCapture"): "video",
+    ("decord", "VideoReader"): "video",
+    ("tempfile", "_TemporaryFileWrapper"): "file",
+    ("_io", "_IOBase"): "file",
+}
+
+
+class Handle(NamedTuple):
+    field: str
+    kind: str
+    stream: Any  # the readable file whose offset forked workers share, if there is one
+
+
+def handle_kind(value: Any) -> str | None:
+    if issubclass(type(value), io.BytesIO | io.StringIO):
+        return None
+    for cls in type(value).__mro__:
+        if kind := _KINDS.get((str(cls.__module__).partition(".")[0], cls.__name__)):
+            return kind
+    return None
+
+
+def handles_used_by(dataset: Any) -> list[Handle]:
+    """Those that it holds, and the open files at the top level of its module or in its class."""
+    objects = list(inventory({"dataset": dataset}))
+    for cls in {type(value) for _, value in objects if is_user_class(type(value))}:
+        module = vars(sys.modules[cls.__module__])
+        objects += [(f"{cls.__name__}.{name}", value) for name, value in vars(cls).items() if not callable(value)]
+        objects += [(name, module[name]) for name in sorted(_names_used_in(cls) & module.keys())]
+    handles: list[Handle] = []
+    for field, value in objects:
+        kind = handle_kind(value)
+        if kind in (None, "mmap") or any(field.startswith(f"{outer.field}.") for outer in handles):
+            continue
+        stream = _readable_file(value) if kind in ("file", "archive") else None
+        if kind and (stream is not None or kind not in ("file", "archive")):
+            handles.append(Handle(field, kind, stream))
+    return handles
+
+
+def _names_used_in(cls: type) -> set[str]:
+    module = vars(sys.modules[cls.__module__])
+    methods = [member for member in vars(cls).values() if type(member) is FunctionType]
+    names = {name for method in methods for name in method.__code__.co_names}
+    helpers = [module[name] for name in names if type(module.get(name)) is FunctionType]
+    return names.union(*(helper.__code__.co_names for helper in helpers))
+
+
+def _readable_file(value: Any) -> Any:
+    for _ in range(3):  # as in a TarFile over a GzipFile over a file
+        attributes = attributes_of(value)
+        value = next((attributes[name] for name in ("fp", "fileobj", "_fp", "file") if name in attributes), value)
+    with contextlib.suppress(Exception):
+        if value.readable() and stat.S_ISREG(os.fstat(value.fileno()).st_mode):
+            return value
+    return None
+
+
+@contextlib.contextmanager
+def undisturbed(handles: Iterable[Handle], shared_with_workers: bool) -> Iterator[set[str]]:
+    """Let a replay read these files and leave their offsets alone. The set fills with those it read."""
+    read: set[str] = set()
+    with contextlib.ExitStack() as stack:
+        for handle in handles:
+            if handle.stream is not None:
+                with contextlib.suppress(OSError, ValueError):
+                    if shared_with_workers:
+                        stack.enter_context(_private_offset(handle.stream))
+                    stack.enter_context(_kept_position(handle, read))
+        yield read
+
+
+@contextlib.contextmanager
+def _private_offset(stream: Any) -> Iterator[None]:
+    """Put a second opening of the file under its descriptor, so that workers and replay do not race."""
+    descriptor = stream.fileno()
+    link = f"/proc/self/fd/{descriptor}"
+    inheritable = os.get_inheritable(descriptor)
+    with open(link if os.path.exists(link) else stream.name, "r+b" if stream.writable() else "rb", 0) as fresh:
+        fresh.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+        shared = os.dup(descriptor)
+        os.dup2(fresh.fileno(), descriptor, inheritable)
+    try:
+        yield
+    finally:
+        os.dup2(shared, descriptor, inheritable)
+        os.close(shared)
+
+
+@contextlib.contextmanager
+def _kept_position(handle: Handle, read: set[str]) -> Iterator[None]:
+    stream = handle.stream
+    position = max(stream.tell(), 0)
+
+    def return_with_an_empty_buffer() -> None:
+        stream.seek(0, os.SEEK_END)
+        stream.seek(position)
+
+    return_with_an_empty_buffer()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            if os.lseek(stream.fileno(), 0, os.SEEK_CUR) != position:
+                read.add(handle.field)
+            return_with_an_empty_buffer()

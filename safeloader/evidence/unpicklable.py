@@ -1,0 +1,283 @@
+"""Find every object that pickle would refuse, and the path to each, by walking what pickle walks."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import functools
+import gc
+import inspect
+import pickle
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, GeneratorType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._torch.tensors import is_storage
+from ..report.sanitize import clean
+from .exceptions import message_of
+from .handles import handle_kind
+from .structure import attribute_step, attributes_of, key_step
+from .user_code import place
+
+Reducers = Mapping[type, Callable[[Any], Any]]
+# An object, the entry that holds it, and how to spell the step between them. Paths are spelled
+# only for the few that fail, which is what makes a million objects quick.
+Entry = tuple[Any, Any, Callable[[Any], str], Any]
+
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), bytearray})
+_CUSTOMISERS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__slots__")
+_BORROWED_ATTRIBUTES = ("func", "args", "keywords", "__self__", "default_factory")
+_MOST_OBJECTS = 50_000_000  # a `__reduce__` may invent new objects for ever
+
+
+class Unpicklable(NamedTuple):
+    field: str
+    kind: str
+    name: str
+    defined_at: str | None
+    reason: str
+    module: str | None = None
+    count: int = 1  # type: ignore[assignment]  # alike objects, of which `field` reaches the first
+
+
+def find_unpicklable(
+    roots: dict[str, Any],
+    reducers: Reducers,
+    is_exempt: Callable[[Any], bool] = lambda value: False,
+    refuse_definition: Callable[[Any], str | None] = lambda definition: None,
+    by_value: Callable[[Any], list[tuple[str, Any]]] | None = None,
+) -> list[tuple[Unpicklable, set[int]]]:
+    """Each distinct fault, with the ids of its objects. Moves no tensor and opens no descriptor.
+
+    `refuse_definition` may name a fault in a class or function that pickle itself accepts.
+    `by_value` lists the contents of one that cannot be imported, for a pickler that sends those.
+    """
+    search = _Search(reducers, is_exempt, refuse_definition, by_value)
+    collecting = gc.isenabled()
+    gc.disable()  # a million live entries would set off one full collection after another
+    try:
+        search.run(roots)
+    finally:
+        if collecting:
+            gc.enable()
+    return [(fault._replace(count=len(ids)), ids) for fault, ids in search.faults.values()]
+
+
+def _path(entry: Entry | None) -> str:
+    steps = []
+    while entry is not None:
+        _, entry, spell, key = entry
+        steps.append(spell(key))
+    return clean("".join(reversed(steps)), 300)
+
+
+class _Search:
+    def __init__(
+        self,
+        reducers: Reducers,
+        is_exempt: Callable[[Any], bool],
+        refuse_definition: Callable[[Any], str | None],
+        by_value: Callable[[Any], list[tuple[str, Any]]] | None,
+    ) -> None:
+        self._by_value = by_value
+        self._reducers, self._is_exempt, self._refuse_definition = reducers, is_exempt, refuse_definition
+        self._pending: deque[Entry] = deque()
+        self._seen: dict[int, Any] = {}  # holds each object, so that no id is used twice
+        self._is_plain: dict[type, bool] = {}
+        self._definition_faults: dict[int, str | None] = {}
+        self.faults: dict[Any, tuple[Unpicklable, set[int]]] = {}
+
+    def run(self, roots: dict[str, Any]) -> None:
+        pending, seen, is_plain, all_atoms = self._pending, self._seen, self._is_plain, _ATOMS.issuperset
+        pending.extend((value, None, str, name) for name, value in roots.items())
+        while pending and len(seen) < _MOST_OBJECTS:
+            entry = pending.popleft()
+            value = entry[0]
+            cls = type(value)
+            if cls in _ATOMS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if cls is dict:
+                if not (all_atoms(map(type, value.values())) and all_atoms(map(type, value))):
+                    self._add_items(entry, value.items())
+            elif cls in (list, tuple, set, frozenset):
+                if not all_atoms(map(type, value)):
+                    self._add(entry, enumerate(value), key_step if cls in (list, tuple) else _no_step)
+            elif is_plain.get(cls):
+                if not all_atoms(map(type, value.__dict__.values())):
+                    self._add(entry, value.__dict__.items(), attribute_step)
+            else:
+                self._visit(entry)
+
+    def _add(self, holder: Entry, parts: Any, spell: Callable[[Any], str]) -> None:
+        self._pending.extend([(part, holder, spell, key) for key, part in parts if type(part) not in _ATOMS])
+
+    def _add_items(self, holder: Entry, items: Any) -> None:
+        self._add(holder, items, key_step)
+        self._add(holder, ((None, key) for key, _ in items), _no_step)
+
+    def _visit(self, entry: Entry) -> None:
+        value = entry[0]
+        cls = type(value)
+        if issubclass(cls, type) or cls is FunctionType:
+            self._check_definition(entry, value)
+        elif self._is_exempt(value) or is_storage(value) or issubclass(cls, np.generic):
+            pass
+        elif issubclass(cls, torch.Tensor) and cls in self._reducers:
+            if value.requires_grad and not value.is_leaf:
+                self._refuse(entry, "graph-tensor")
+        elif cls is np.ndarray:
+            if value.dtype == object:
+                self._add(entry, np.ndenumerate(value), lambda key: str(list(key)))
+        else:
+            self._reduce(entry)
+
+    def _reduce(self, entry: Entry) -> None:
+        value = entry[0]
+        cls = type(value)
+        try:
+            reducer = self._reducers.get(cls)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+            if isinstance(reduced, str):  # pickled by name, as a function is
+                self._check_definition(entry, value)
+                return
+            maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+            items, pairs = list(items or ()), list(pairs or ())
+        except Exception as error:
+            self._refuse(entry, _kind_of(value), reason=f"{type(error).__name__}: {message_of(error)}")
+            return
+        names_its_class = maker is cls or any(argument is cls for argument in arguments)
+        if (not names_its_class or self._check_definition(entry, cls)) and cls not in self._is_plain:
+            self._is_plain[cls] = reducer is None and _pickles_its_dict(cls)
+        self._add(entry, enumerate(items), key_step)
+        self._add_items(entry, pairs)
+        self._add_state(entry, [part for part in (maker, *arguments) if part is not cls], state)
+
+    def _add_state(self, entry: Entry, arguments: list[Any], state: Any) -> None:
+        """Name each part by the attribute that holds it, and failing that by the method that made it."""
+        value = entry[0]
+        attributes = attributes_of(value)
+        if type(value).__module__ in ("builtins", "functools", "collections"):
+            attributes |= {name: getattr(value, name) for name in _BORROWED_ATTRIBUTES if hasattr(value, name)}
+        names = {id(part): name for name, part in reversed(attributes.items())}
+        parts: list[tuple[str, Any]] = [("", argument) for argument in arguments]
+        for piece in state if type(state) is tuple else [state]:
+            if type(piece) is dict and id(piece) not in names:
+                parts += [
+                    (attribute_step(key) if key in attributes else f".__getstate__(){key_step(key)}", part)
+                    for key, part in piece.items()
+                ]
+            else:
+                parts.append(("", piece))
+        named = [(attribute_step(names[id(part)]) if id(part) in names else step, part) for step, part in parts]
+        self._add(entry, named, str)
+
+    def _check_definition(self, entry: Entry, definition: Any) -> bool:
+        """Whether the class or function, which the entry is or is an instance of, can be sent."""
+        is_new = id(definition) not in self._definition_faults
+        if is_new:
+            self._definition_faults[id(definition)] = self._definition_fault(definition)
+        kind = self._definition_faults[id(definition)]
+        if self._by_value is not None:
+            if is_new and (kind or getattr(definition, "__module__", None) == "__main__"):
+                self._add(entry, self._by_value(definition), str)
+        elif kind:
+            self._refuse(entry, kind, definition)
+        return self._by_value is not None or not kind
+
+    def _definition_fault(self, definition: Any) -> str | None:
+        if self._is_exempt(definition):
+            return None
+        try:
+            if (reducer := self._reducers.get(type(definition))) is not None:
+                reducer(definition)  # a metaclass registered with copyreg
+                return None
+            pickle.dumps(definition)
+        except Exception:
+            name = getattr(definition, "__qualname__", "")
+            if name.endswith("<lambda>"):
+                return "lambda"
+            if "<locals>" in name:
+                return "local-class" if isinstance(definition, type) else "local-function"
+            module = sys.modules.get(getattr(definition, "__module__", ""))
+            return "replaced-definition" if hasattr(module, name) else "missing-definition"
+        return self._refuse_definition(definition)
+
+    def _refuse(self, entry: Entry, kind: str, definition: Any = None, reason: str = "") -> None:
+        value = entry[0]
+        source = value.gi_code if isinstance(value, GeneratorType) else definition
+        code = getattr(source, "__code__", source)
+        # Rows of a table that fail in the same way are one fault; separate attributes are not.
+        key = (kind, id(code) if source is not None else type(value), *_row_free_steps(entry))
+        if key not in self.faults:
+            name = getattr(definition if definition is not None else type(value), "__qualname__", type(value).__name__)
+            module = getattr(definition, "__module__", None)
+            fault = Unpicklable(_path(entry), kind, clean(name), defined_at(source), clean(reason), module)
+            self.faults[key] = fault, set()
+        self.faults[key][1].add(id(value))
+
+
+def _no_step(key: Any) -> str:
+    return ""
+
+
+def _row_free_steps(entry: Entry) -> Iterator[Any]:
+    while entry[1] is not None:
+        holder = entry[1][0]
+        is_row = isinstance(holder, list | tuple | dict | set | np.ndarray) and len(holder) > 8
+        yield None if is_row else entry[2](entry[3])
+        entry = entry[1]
+    yield entry[3]
+
+
+def _pickles_its_dict(cls: type) -> bool:
+    """Whether one instance that pickles shows that all do, given that their attributes do."""
+    own = [base for base in cls.__mro__ if base is not object]
+    is_python_class = all(base.__flags__ & (1 << 9) and "__weakref__" in dir(base) for base in own)
+    is_customised = any(name in vars(base) for base in own for name in _CUSTOMISERS)
+    return cls.__name__ == "SimpleNamespace" or (is_python_class and not is_customised)
+
+
+@functools.lru_cache(maxsize=64)
+def _class_line(cls: type) -> str | None:
+    with contextlib.suppress(Exception):
+        return place(inspect.getsourcefile(cls) or "", inspect.getsourcelines(cls)[1])
+    methods = [member.__code__ for member in vars(cls).values() if isinstance(member, FunctionType)]
+    return place(methods[0].co_filename, methods[0].co_firstlineno) if methods else None
+
+
+def defined_at(definition: Any) -> str | None:
+    if isinstance(definition, type):
+        return _class_line(definition)
+    code = getattr(definition, "__code__", definition)
+    return clean(place(code.co_filename, code.co_firstlineno)) if inspect.iscode(code) else None
+
+
+def _kind_of(value: Any) -> str:
+    cls = type(value)
+    if kind := handle_kind(value):
+        return kind
+    if cls.__module__.startswith("multiprocessing"):
+        return "process-object"
+    if cls.__module__ in ("_thread", "threading"):
+        return "lock"
+    if cls.__name__.endswith(("dict_keys", "dict_values", "dict_items", "mappingproxy")):
+        return "dict-view"
+    if cls is GeneratorType or cls.__name__ == "module":
+        return cls.__name__
+    if cls.__name__ in ("ReferenceType", "weakref", "ProxyType"):
+        return "weakref"
+    own_pickling = (getattr(cls, name, None) for name in _CUSTOMISERS[:3])
+    return "own-pickling" if any(isinstance(method, FunctionType) for method in own_pickling) else "object"
+
+
+def standard_reducers() -> dict[type, Callable[[Any], Any]]:
+    """The reducers that multiprocessing uses, which include torch's."""
+    from multiprocessing.reduction import ForkingPickler
+
+    return {**copyreg.dispatch_table, **ForkingPickler._extra_reducers}  # type: ignore[attr-defined]

@@ -1,0 +1,68 @@
+"""What the main process can see of a worker that is dead or stuck."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from .shortage import Shortage
+
+
+class StackLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+class LastWords(NamedTuple):
+    """The exception that ended a worker outside any batch."""
+
+    type: str
+    message: str
+    traceback: str
+    stack: tuple[StackLine, ...]  # innermost first
+    importing_main: bool
+
+
+class Sighting(NamedTuple):
+    worker: int
+    pid: int
+    stage: str
+    sample: int | None  # the candidate in hand
+    stream_start: int
+    stack: tuple[StackLine, ...]  # innermost first
+    memory: int | None
+    seconds: float  # spent at this sample and stage
+    is_computing: bool | None = None
+    waits_on_a_lock: bool = False
+
+
+class Death(NamedTuple):
+    seen: Sighting
+    exit_code: int | None
+    timed_out: bool = False  # safeloader ended it, for sample_timeout
+    last_words: LastWords | None = None
+    fatal_error: str | None = None  # as faulthandler names it
+    out_of_memory: str | None = None  # the evidence
+    shortage: Shortage | None = None
+
+    @property
+    def may_be_from_outside(self) -> bool:
+        """SIGHUP, SIGINT, SIGKILL and SIGTERM; and on Windows what Task Manager, psutil and Python kill with."""
+        silent_exit = (
+            self.exit_code in (1, 9, 15, 0xFFFFFFFF) and not (self.last_words or self.fatal_error) and os.name == "nt"
+        )
+        return not self.timed_out and (self.exit_code in (-1, -2, -9, -15) or silent_exit)
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self.last_words is not None and self.last_words.type == "KeyboardInterrupt"
+
+
+class Retrial(NamedTuple):
+    """What happened when a throwaway process ran the sample that a worker died on."""
+
+    verdict: str = "not-run"
+    sample: int | None = None
+    gave_up_after: float | None = None

@@ -1,0 +1,250 @@
+"""Gather the evidence of a failure on the spot, while the samples and frames still exist."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..evidence.columns import compare_columns
+from ..evidence.copies import isolated
+from ..evidence.failure import LOADING, NOT_LOADED, Failure, describe_sample
+from ..evidence.frames import live_frames, telling_frames
+from ..evidence.handles import Handle, handles_used_by, undisturbed
+from ..evidence.misfit import Misfit, grouped
+from ..evidence.origin import locate, rows_of
+from ..evidence.overrun import find_overrun
+from ..evidence.random_state import RandomStreams
+from ..evidence.shrink import OutOfTime, Trials, shrink
+from ..evidence.structure import attributes_of
+from ..evidence.unpicklable import find_unpicklable, standard_reducers
+from ..evidence.values import describe, fields_of
+from ..options import Options
+from ..report import File, Sample
+from .position import DIAGNOSIS, SAMPLE, STAGE, STAGES, unshared
+from .sources import MapSource, StreamSource, are_samples
+from .steps import Steps
+
+_MOST_DESCRIBED = 10
+_BISECTION_SECONDS = 10.0
+
+
+class Attempt:
+    """How far one batch has got."""
+
+    __slots__ = ("data", "first", "given", "keys", "noted", "samples", "stream_start")
+
+    def __init__(self, noted: tuple[Any, ...] | None, first: int = 0) -> None:
+        self.noted, self.first = noted, first  # the random state, and the position at which it was noted
+        self.keys: Any = []  # dataset indices, or positions in a stream
+        self.samples: list[Any] = []
+        self.stream_start: int | None = None
+        self.given: Sequence[Any] = ()  # the samples that collate_fn was given
+        self.data: Any = None
+
+    def hand_over(self, samples: Any, steps: Steps) -> Any:
+        """A custom collate_fn may sort the list or pop keys, which would spoil the evidence."""
+        if not steps.collates_by_default and samples is self.samples:
+            self.given = tuple(samples)
+            self.samples = [sample.copy() if type(sample) in (dict, list) else sample for sample in samples]
+        return samples
+
+
+class Examiner:
+    def __init__(
+        self,
+        source: MapSource | StreamSource,
+        steps: Steps,
+        random: RandomStreams,
+        options: Options,
+        codec: Any,
+        inherited: Sequence[Handle],
+    ) -> None:
+        self._source, self._steps, self._random, self._codec = source, steps, random, codec
+        self._may_reload = isinstance(source, MapSource) and (options.replay or options.recovers or codec is not None)
+        self._inherited = inherited
+        self.in_hand: Any = NOT_LOADED  # the sample being validated, when they are loaded singly
+
+    def examine(self, error: Exception, attempt: Attempt, at: int | None = None) -> Failure:
+        """`at` is the failing position, where that is not the one in the position record."""
+        position = self._steps.position
+        stage, at = STAGES[position[STAGE]], position[SAMPLE] if at is None else at
+        position[STAGE] = DIAGNOSIS
+        failure = Failure.of(error, stage)
+        failure.stream_start, failure.loaded = attempt.stream_start, len(attempt.samples)
+        with failure.gathering():
+            if attempt.noted is not None:
+                failure.random_state = self._random.settle(attempt.noted)
+            if failure.shortage:
+                failure.shortage = failure.shortage._replace(batch_needs=_needs(failure.shortage.resource, attempt))
+            elif stage in LOADING or stage == "unpickle":
+                self._examine_loading(error, failure, attempt, at)
+            elif stage == "collate_fn" and not isinstance(error, MemoryError):
+                self._examine_collation(failure, attempt)
+            elif stage == "pickle":
+                self._examine_pickling(failure, attempt)
+            if self._inherited and self._may_reload and stage in (*LOADING, "collate_fn"):
+                failure.shared_files = self._files_that_were_the_cause(failure, attempt)
+        return failure
+
+    def _files_that_were_the_cause(self, failure: Failure, attempt: Attempt) -> tuple[str, ...]:
+        """The inherited files that the samples read, if all goes well once no other worker moves their offset."""
+        keys = attempt.keys[attempt.first : failure.raised[0] + 1 if failure.raised else None]
+        steps = Steps(self._steps.collate_fn, self._steps.validate, self._steps.batched, unshared())
+        dataset = self._source.dataset
+        with contextlib.suppress(Exception), self._random.rewound(failure.random_state):
+            with isolated([dataset], rows_of(dataset, keys)) as (twin,), undisturbed(self._inherited, True) as read:
+                samples = read_all(MapSource(twin, steps.batched, steps.position), keys)
+            steps.check(samples)
+            if failure.stage == "collate_fn":
+                steps.collate(samples)
+            return tuple(sorted(read))
+        return ()
+
+    def _examine_loading(self, error: Exception, failure: Failure, attempt: Attempt, at: int) -> None:
+        failure.raised = (at,) if at >= 0 else ()
+        if at < 0 and failure.stage == "__getitems__":
+            with self._spare_source(attempt.keys) as source, self._random.rewound(failure.random_state):
+                failure.raised = _bisect(source, attempt.keys)
+        for position in failure.raised[:_MOST_DESCRIBED]:
+            in_hand = attempt.samples[position] if position < len(attempt.samples) else self.in_hand
+            sample = in_hand if failure.stage == "validate" else NOT_LOADED
+            files = failure.files if len(failure.raised) == 1 and failure.stage not in ("validate", "unpickle") else ()
+            failure.samples[position] = self._describe(attempt, position, sample, files)
+        if failure.raised and failure.stage in ("__getitem__", "__getitems__"):
+            origin = locate(self._source.dataset, attempt.keys[failure.raised[0]])
+            failure.overrun = find_overrun(error, telling_frames(live_frames(error)), origin)
+
+    def _examine_collation(self, failure: Failure, attempt: Attempt) -> None:
+        samples = attempt.samples
+        if not samples:
+            return
+        with self._random.rewound():
+            if self._steps.collates_by_default and self._steps.batched:
+                failure.misfits = compare_columns(samples)
+            if not failure.misfits:
+                samples = self._experiment(failure, attempt)
+        self._describe_misfits(failure, attempt, samples)
+
+    def _experiment(self, failure: Failure, attempt: Attempt) -> Sequence[Any]:
+        """Shrink on samples that collate_fn has not touched: loaded again, or else shown to be intact."""
+        with contextlib.suppress(OutOfTime):
+            for samples, is_fresh in self._versions_of_the_batch(failure, attempt):
+                state = self._random.current()
+                trials = Trials(self._steps.collate_quietly, lambda s=state: self._random.restore(s), failure.site)  # type: ignore[misc]
+                if (is_fresh or not trials.edits_inner_parts(samples)) and (shrunk := shrink(samples, trials)):
+                    failure.shrunk, failure.misfits = shrunk, shrunk.misfits
+                    return samples
+        return attempt.samples
+
+    def _versions_of_the_batch(self, failure: Failure, attempt: Attempt) -> Iterator[tuple[Sequence[Any], bool]]:
+        if self._may_reload and not self._steps.collates_by_default:
+            with self._spare_source(attempt.keys) as source:
+                if failure.random_state is not None:
+                    self._random.restore(failure.random_state)
+                try:
+                    samples = read_all(source, attempt.keys)
+                except Exception:
+                    samples = []
+                # A dataset may hand out records that it keeps, which collate_fn has had its hands on.
+                if samples and not _keeps(self._source.dataset, attempt):
+                    yield samples, True
+        yield attempt.samples, False
+
+    def _examine_pickling(self, failure: Failure, attempt: Attempt) -> None:
+        def search(root: str, value: Any) -> Any:
+            return find_unpicklable({root: value}, standard_reducers(), self._codec.is_known_definition)
+
+        in_batch = search("batch", attempt.data)
+        culpable = {identity for _, identities in in_batch for identity in identities}
+        holders: dict[Any, list[int]] = {}
+        for position, sample in enumerate(attempt.samples):
+            for fault, identities in search("sample", sample):
+                # Stacking a tensor makes another, but passes its autograd graph on.
+                if identities & culpable or (fault.kind == "graph-tensor" and in_batch):
+                    holders.setdefault(fault._replace(count=1), []).append(position)
+        failure.unpicklable = tuple(holders or [fault for fault, _ in in_batch])[:_MOST_DESCRIBED]
+        everyone = dict.fromkeys(range(len(attempt.samples)), describe(None))
+        failure.misfits = tuple(
+            Misfit(fault.field, "unpicklable", grouped(everyone, tuple(positions)), tuple(positions), alone=True)
+            for fault, positions in holders.items()
+        )
+        self._describe_misfits(failure, attempt, attempt.samples)
+
+    def _describe_misfits(self, failure: Failure, attempt: Attempt, samples: Sequence[Any]) -> None:
+        odd = sorted({position for misfit in failure.misfits for position in misfit.minority})
+        usual = sorted(set(range(len(samples))) - set(odd))
+        for position in odd[:_MOST_DESCRIBED] + usual[:1]:
+            failure.samples[position] = self._describe(attempt, position, samples[position])
+
+    def _describe(self, attempt: Attempt, position: int, sample: Any, files: tuple[File, ...] = ()) -> Sample:
+        if attempt.stream_start is None:
+            return describe_sample(self._source.dataset, attempt.keys[position], sample, files)
+        fields = () if sample is NOT_LOADED else fields_of(sample)
+        return Sample(None, position=attempt.keys[position], files=files, fields=fields)
+
+    @contextlib.contextmanager
+    def _spare_source(self, keys: list[Any]) -> Iterator[MapSource]:
+        """The dataset for a second reading, which must leave the first as it was."""
+        dataset = self._source.dataset
+        handles = handles_used_by(dataset)
+        with isolated([dataset], rows_of(dataset, keys)) as (twin,), undisturbed(handles, self._codec is not None):
+            yield MapSource(twin, self._steps.batched, unshared())
+
+
+def read_all(source: MapSource, keys: list[Any]) -> list[Any]:
+    samples: list[Any] = []
+    if not source.reads_in_bulk:
+        source.read(keys, samples, [])
+    elif not are_samples(samples := source.read_bulk(keys), len(keys)):
+        raise TypeError("__getitems__ returned no list of samples")
+    return samples
+
+
+def _keeps(dataset: Any, attempt: Attempt) -> bool:
+    """Whether the first sample is a mutable row of one of the dataset's own tables."""
+    if not attempt.given or type(attempt.given[0]) not in (dict, list):
+        return False
+    origin = locate(dataset, attempt.keys[0])
+    for table in attributes_of(origin.dataset).values() if type(origin.dataset) is not list else [origin.dataset]:
+        with contextlib.suppress(LookupError, TypeError):
+            if type(table) in (list, dict) and table[origin.index] is attempt.given[0]:
+                return True
+    return False
+
+
+def _bisect(source: MapSource, keys: list[Any]) -> tuple[int, ...]:
+    """The positions that fail alone in `__getitems__`. None are singled out unless others pass."""
+    deadline = time.monotonic() + _BISECTION_SECONDS
+    failing, some_pass, pending = [], len(keys) == 1, [range(len(keys))]
+    while pending and time.monotonic() < deadline:
+        positions = pending.pop()
+        try:
+            source.read_bulk([keys[position] for position in positions])
+        except Exception:
+            if len(positions) == 1:
+                failing.append(positions[0])
+            else:
+                pending += [positions[len(positions) // 2 :], positions[: len(positions) // 2]]
+        else:
+            some_pass = True
+    return tuple(failing) if some_pass else ()
+
+
+def _needs(resource: str, attempt: Attempt) -> int | None:
+    """The descriptors, or bytes of shared memory, that the batch takes."""
+    holder = attempt.samples if attempt.data is None else attempt.data
+    arrays = list(_arrays_in(holder, 6))
+    return (len(arrays) if resource == "descriptors" else sum(array.nbytes for array in arrays)) or None
+
+
+def _arrays_in(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays_in(item, depth - 1)

@@ -1,0 +1,46 @@
+"""Build the iterator for any DataLoader."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ._torch.contract import missing_names
+from .options import Options
+
+_has_warned_of_torch = False
+
+
+def is_supported() -> bool:
+    """Whether this torch has what safeloader needs. Warns once if not."""
+    global _has_warned_of_torch
+    if (missing := missing_names()) and not _has_warned_of_torch:
+        from .delivery.announcer import warn
+
+        _has_warned_of_torch = True
+        warn(
+            f"safeloader: torch {torch.__version__} lacks {', '.join(missing)}, so SafeLoader behaves as "
+            "DataLoader and its own options have no effect. A newer safeloader may support this torch."
+        )
+    return not missing
+
+
+def make_iterator(loader: DataLoader[Any], options: Options, history: Any) -> Any:
+    # Imported here so that `import safeloader` stays quick, and works on a torch that lacks these names.
+    from ._torch.iterators import MainProcessIterator, WorkerIterator
+    from .delivery.in_process import InProcess
+    from .delivery.raising import drop_machinery
+    from .job import Job
+    from .workers.supervisor import Supervisor
+
+    job = Job.of(loader, options)
+    try:
+        if not loader.num_workers:
+            return MainProcessIterator(loader, InProcess(job, history))
+        loader.check_worker_number_rationality()
+        return WorkerIterator(loader, Supervisor(job, history, loader.timeout))
+    except Exception as error:
+        drop_machinery(error)
+        raise error

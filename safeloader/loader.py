@@ -1,0 +1,130 @@
+"""SafeLoader."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeVar
+
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from . import iterate
+from .delivery.history import History
+from .delivery.stats import Stats
+from .options import Options
+from .report import Report
+
+T_co = TypeVar("T_co", covariant=True)
+
+_HAS_IN_ORDER = "in_order" in inspect.signature(DataLoader.__init__).parameters
+
+
+class SafeLoader(DataLoader[T_co]):
+    """A DataLoader whose failures name the sample, the field and the cause.
+
+    It takes all of DataLoader's arguments and yields the same batches. Its own options:
+
+    Args:
+        replay: Run a failed batch again in the main process, to trace it and to let a debugger in.
+        validate: Called with each sample. Raising or returning False marks the sample as bad.
+        log: A JSON Lines file for every report. None: ``$SAFELOADER_LOG``. False: no log.
+        check_spawn: None: check pickling when the start method pickles. True: also warn under fork.
+            False: leave pickling to torch.
+        pickler: ``"cloudpickle"`` sends lambdas and notebook classes to spawned workers by value.
+        stall_warning: Seconds of waiting for a batch before a warning names the stuck samples.
+        sample_timeout: Seconds after which a sample counts as failed. Needs workers.
+        on_error: ``"raise"``, or ``"skip"`` or ``"replace"`` bad samples.
+        retries: Further tries before a sample counts as failed.
+        recover_from: The exceptions to retry, skip or replace. Crashes and timeouts are SafeLoaderError.
+        max_failures: Bad samples allowed in an epoch: a count, a share below 1, or ``math.inf``.
+            None: stop past 100 that are also a tenth of those tried.
+    """
+
+    # Frameworks rebuild a loader from its attributes, so each option is a named parameter and a plain attribute.
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        replay: bool = True,
+        validate: Callable[[Any], Any] | None = None,
+        log: str | os.PathLike[str] | Literal[False] | None = None,
+        check_spawn: bool | None = None,
+        pickler: Literal["pickle", "cloudpickle"] = "pickle",
+        stall_warning: float | None = 120.0,
+        sample_timeout: float | None = None,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        retries: int = 0,
+        recover_from: tuple[type[BaseException], ...] | type[BaseException] = (Exception,),
+        max_failures: float | None = None,
+    ) -> None:
+        self.replay = replay
+        self.validate = validate
+        self.log = log
+        self.check_spawn = check_spawn
+        self.pickler = pickler
+        self.stall_warning = stall_warning
+        self.sample_timeout = sample_timeout
+        self.on_error = on_error
+        self.retries = retries
+        self.recover_from = recover_from
+        self.max_failures = max_failures
+        self._safeloader_history = History()
+        if not in_order and not _HAS_IN_ORDER:
+            raise ValueError("in_order=False needs torch 2.6 or later")
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            **({"in_order": in_order} if _HAS_IN_ORDER else {}),
+        )
+        Options.of(self)
+
+    def _get_iterator(self) -> Any:
+        if not iterate.is_supported():
+            return super()._get_iterator()
+        return iterate.make_iterator(self, Options.of(self), self._safeloader_history)
+
+    @property
+    def failures(self) -> Sequence[Report]:
+        """The latest 1,000 failures that were recovered from. The log has them all."""
+        return list(self._safeloader_history.failures)
+
+    @property
+    def last_indices(self) -> list[Any] | None:
+        """The dataset indices in the batch last yielded. None before the first, and for a stream."""
+        indices = self._safeloader_history.last_indices
+        return None if indices is None else list(indices)
+
+    def stats(self) -> Stats:
+        """The share of time spent waiting for data, the slowest samples, and each worker's memory."""
+        return self._safeloader_history.timing.frozen(self._safeloader_history.batches)

@@ -1,0 +1,245 @@
+"""Fetchers that leave bad samples out, or put others in their place. They run where the loading does."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..evidence.copies import copy_sample
+from ..evidence.failure import Failure
+from ..fetching.examiner import Attempt
+from ..fetching.fetcher import Fetcher, Host
+from ..fetching.messages import Batch, Failed, Plan, Setback, Shortfall, StreamEnd
+from ..fetching.position import IDLE, PICKLE, STAGE, UNPICKLE
+from ..fetching.sources import MapSource, StreamSource, keys_of
+from ..options import Options
+from .generators import has_killed_a_generator
+
+LONGEST_RUN_OF_FAILURES = 1000
+
+
+def make_fetcher(
+    dataset: Any,
+    stream: Iterator[Any] | None,
+    collate_fn: Callable[[Any], Any],
+    batched: bool,
+    drop_last: bool,
+    options: Options,
+    host: Host,
+) -> Fetcher:
+    cls = Fetcher if not options.recovers else RecoveringMapFetcher if stream is None else RecoveringStreamFetcher
+    return cls(dataset, stream, collate_fn, batched, drop_last, options, host)
+
+
+class _Unrecoverable(Exception):
+    def __init__(self, failure: Failure, candidates: Sequence[int] | None) -> None:
+        self.failure, self.candidates = failure, None if candidates is None else tuple(candidates)
+
+
+class _TryOneByOne(BaseException):
+    """`__getitems__` failed, and each sample's own error is wanted rather than the batch's."""
+
+
+class _Work:
+    """One batch in the making. Samples go by candidate number: see Plan."""
+
+    def __init__(self, plan: Plan, keys: Sequence[Any], size: int, noted: Any = None) -> None:
+        self.plan, self.keys, self.size, self.noted = plan, keys, size, noted
+        self.loaded: dict[int, Any] = {}
+        self.bad = set(plan.bad)
+        self.setbacks: list[Setback] = []
+        self.slow: tuple[tuple[float, int], ...] = ()
+        self.stream_start: int | None = None
+
+
+class _Recovering(Fetcher):
+    def fetch(self, index: Any, plan: Plan | None = None) -> Any:
+        assert plan is not None
+        work = self._begin(keys_of(index, self.steps.batched), plan)
+        try:
+            outcome = self._first_try(work)
+            while outcome is None:
+                outcome = self._try_to_finish(work)
+        except _Unrecoverable as stop:
+            outcome = self.give_up(Failed(stop.failure, stop.candidates, tuple(work.setbacks)))
+        self.position[STAGE] = IDLE
+        return outcome
+
+    def _first_try(self, work: _Work) -> Any:
+        return None
+
+    def _begin(self, keys: list[Any], plan: Plan) -> _Work:
+        raise NotImplementedError
+
+    def _try_to_finish(self, work: _Work) -> Any:
+        """The outcome, or None when samples have been dropped and another try is due."""
+        raise NotImplementedError
+
+    def _collate(self, work: _Work, members: list[int], samples: Callable[[Attempt], Any]) -> Any:
+        attempt = Attempt(work.noted if members == list(range(work.size)) else None)
+        attempt.keys, attempt.stream_start = [work.keys[member] for member in members], work.stream_start
+        try:
+            attempt.data = self.steps.collate(samples(attempt))
+            changed = None if members == list(range(work.size)) else tuple(members)
+            return self.send(
+                Batch(attempt.data, len(members), work.slow, work.stream_start or 0, changed, tuple(work.setbacks))
+            )
+        except Exception as error:
+            self._drop(work, error, self.examiner.examine(error, attempt), members)
+        return None
+
+    def _drop(self, work: _Work, error: Exception, failure: Failure, members: Sequence[int] | None = None) -> None:
+        """Leave out the samples that the evidence blames. `members` are the candidates at its positions."""
+        culprits = failure.culprits(work.plan.record)
+        if not culprits or not self.may_recover_from(error):
+            raise _Unrecoverable(failure, members)
+        failure.live = failure.random_state = None
+        work.setbacks.append(Setback(failure, None if members is None else tuple(members), culprits))
+        for position in culprits:
+            candidate = position if members is None else members[position]
+            work.bad.add(candidate)
+            work.loaded.pop(candidate, None)
+
+    def _rehearse(self, work: _Work, number: int) -> None:
+        """Take one sample through the later stages, so that a crash there is seen to be its own."""
+        try:
+            alone = self.steps.collate([copy_sample(work.loaded[number])], number)
+            self.position[STAGE] = PICKLE
+            pickled = self.codec.dumps(alone)
+        except Exception:
+            return  # the whole batch will show whether this matters
+        self.position[STAGE] = UNPICKLE
+        self.codec.loads(pickled)
+
+
+class RecoveringMapFetcher(_Recovering):
+    source: MapSource
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._waiting_for_spares: dict[int, dict[int, Any]] = {}
+
+    def _begin(self, keys: list[Any], plan: Plan) -> _Work:
+        work = _Work(plan, [*keys, *plan.spares], len(keys), self.random.note())
+        work.loaded = self._waiting_for_spares.pop(plan.task, {})
+        return work
+
+    def _first_try(self, work: _Work) -> Any:
+        """The quick way, for as long as nothing fails."""
+        if work.bad or work.plan.careful:
+            return None
+        if self.source.reads_in_bulk:
+            with contextlib.suppress(_TryOneByOne):
+                return self._collate(work, list(range(work.size)), self._read_bulk_or_stop)
+        elif not (self.options.retries or self.options.validate or self.inherited):
+            samples: list[Any] = []
+            times = [time.perf_counter()]
+            try:
+                self.source.read(work.keys[: work.size], samples, times)
+            except Exception as error:
+                self._drop(work, error, self.examiner.examine(error, self._attempt_at(work, None)))
+            work.loaded, work.slow = dict(enumerate(samples)), self.slowest.among(times)
+        return None
+
+    def _try_to_finish(self, work: _Work) -> Any:
+        slots: list[int | None] = [number if self._has(work, number) else None for number in range(work.size)]
+        if self.options.on_error == "replace" or all(slot is None for slot in slots):
+            spares = (number for number in range(work.size, len(work.keys)) if self._has(work, number))
+            slots = [next(spares, None) if slot is None else slot for slot in slots]
+            if None in slots:
+                self._waiting_for_spares[work.plan.task] = work.loaded
+                return self.give_up(Shortfall(slots.count(None), tuple(work.loaded), tuple(work.setbacks)))
+        members = [slot for slot in slots if slot is not None]
+
+        def samples(attempt: Attempt) -> Any:
+            if self.source.reads_in_bulk:  # it may pad or sort across the batch, so it is asked for the whole
+                return attempt.hand_over(self.read_bulk(self.source, list(attempt.keys), attempt), self.steps)
+            attempt.samples = [work.loaded[member] for member in members]
+            if not self.steps.collates_by_default:
+                work.loaded = {}  # should it fail, it may have changed them
+            return attempt.hand_over(attempt.samples, self.steps)
+
+        return self._collate(work, members, samples)
+
+    def _read_bulk_or_stop(self, attempt: Attempt) -> Any:
+        try:
+            samples = self.read_bulk(self.source, list(attempt.keys), attempt)
+        except Exception:
+            raise _TryOneByOne from None
+        return attempt.hand_over(samples, self.steps)
+
+    def _has(self, work: _Work, number: int) -> bool:
+        """Whether the candidate loads. It is tried once."""
+        if number not in work.loaded and number not in work.bad:
+            noted, began = self.random.note() if self.inherited else None, time.perf_counter()
+            try:
+                work.loaded[number] = self.load(self.source, work.keys[number], number, may_retry=number < work.size)
+                if number < work.size:
+                    work.slow += tuple(
+                        (seconds, number) for seconds, _ in self.slowest.among([began, time.perf_counter()])
+                    )
+                if work.plan.careful:
+                    self._rehearse(work, number)
+            except Exception as error:
+                self._drop(work, error, self.examiner.examine(error, self._attempt_at(work, noted, number), number))
+        return number in work.loaded
+
+    @staticmethod
+    def _attempt_at(work: _Work, noted: Any, number: int = 0) -> Attempt:
+        attempt = Attempt(noted, number)
+        attempt.keys = work.keys
+        return attempt
+
+
+class RecoveringStreamFetcher(_Recovering):
+    """Candidates are the items in the order that they are taken, so a replacement is simply the next."""
+
+    source: StreamSource
+
+    def _begin(self, keys: list[Any], plan: Plan) -> _Work:
+        start = self.source.begin_batch()
+        work = _Work(plan, range(start, sys.maxsize), len(keys))
+        work.stream_start = start
+        return work
+
+    def _try_to_finish(self, work: _Work) -> Any:
+        replaces = self.options.on_error == "replace"
+        while not self.source.has_ended and (len(work.loaded) < work.size if replaces else self._is_short(work)):
+            self._take(work)
+        is_short = len(work.loaded) < work.size if replaces else self._is_short(work)
+        if not work.loaded or (self.drop_last and is_short):
+            return self.give_up(StreamEnd(tuple(work.setbacks)))
+
+        def samples(attempt: Attempt) -> Any:
+            attempt.samples = list(work.loaded.values())
+            # An item cannot be read twice, so a collate_fn that might change it gets a copy.
+            return attempt.samples if self.steps.collates_by_default else list(map(copy_sample, attempt.samples))
+
+        return self._collate(work, list(work.loaded), samples)
+
+    def _is_short(self, work: _Work) -> bool:
+        return len(work.loaded) + len(work.bad) < work.size or not work.loaded
+
+    def _take(self, work: _Work) -> None:
+        number = len(work.loaded) + len(work.bad)
+        items: list[Any] = []
+        try:
+            self.source.read(1, items, [], number)
+            self.examiner.in_hand = items[0] if items else None
+            self.steps.check(items, number)
+        except Exception as error:
+            attempt = Attempt(None)
+            attempt.keys, attempt.stream_start = [work.keys[number]], work.stream_start
+            failure = self.examiner.examine(error, attempt, 0)
+            if not items and has_killed_a_generator(self.source.iterator, error):
+                failure.stream_fate = "dead"
+            elif len(work.bad) >= LONGEST_RUN_OF_FAILURES + work.size:
+                failure.stream_fate = "endless"
+            if failure.stream_fate:
+                raise _Unrecoverable(failure, [number]) from None
+            self._drop(work, error, failure, [number])
+        else:
+            work.loaded.update(enumerate(items, number))

@@ -1,0 +1,59 @@
+"""The JSON Lines log of reports."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .model import Report
+
+
+def path_for_rank(path: str | os.PathLike[str], rank: int | None) -> Path:
+    file = Path(path).expanduser()
+    return file if rank is None else file.with_name(f"{file.stem}.rank{rank}{file.suffix}")
+
+
+def append(path: Path, report: Report) -> None:
+    """One write for each line, so that loaders which share a log do not interleave."""
+    line = json.dumps(report.to_dict(), allow_nan=False).encode("ascii") + b"\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if _ends_mid_line(path):
+        line = b"\n" + line
+    with open(path, "ab", buffering=0) as file:
+        if file.write(line) != len(line):
+            raise OSError("the line was written only in part; the disk may be full")
+
+
+def _ends_mid_line(path: Path) -> bool:
+    """A run that was killed while writing must not spoil the next run's first report."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with open(path, "rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"
+
+
+def read(path: Path, on_torn_line: Callable[[int, str], None]) -> Iterator[Report]:
+    """Raises ValueError for a file that is no log. A line that a kill cut short is passed over."""
+    with open(path, "rb") as file:
+        is_utf_16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell redirects
+        lines = io.TextIOWrapper(file, "utf-16" if is_utf_16 else "utf-8-sig", errors="replace")
+        for number, line in enumerate(lines, 1):
+            line = line.strip("\ufeff\0 \t\n")  # logs get joined, and a power cut leaves zeros
+            if not line:
+                continue
+            try:
+                data = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                if not line.startswith("{"):
+                    raise ValueError(f"line {number} is not a JSON report") from error
+                on_torn_line(number, "it is cut short")
+                continue
+            try:
+                yield Report.from_dict(data)
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from error

@@ -1,0 +1,69 @@
+"""Make users' text safe to print and store: no control characters, no credentials, no walls of text."""
+
+import functools
+import re
+import unicodedata
+
+MASK = "***"
+
+_SECRET_WORDS = (
+    r"passw(?:or)?d|passphrase|pwd|secret|token|credentials?|auth|authorization|cookie|signature"
+    r"|(?:api|access|account|private|secret|session|license)[_-]?key"
+)
+_SECRET_NAME = re.compile(rf"(?:(?<![a-z])(?:{_SECRET_WORDS}|secrets|pass)|password)(?![a-z])")
+_NAME_OF_SOMETHING_ELSE = re.compile(
+    r"_(?:path|file|dir|type|ids?|name)$|(?:^|_)(?:pad|bos|eos|unk|sep|cls|mask)_token$"
+)
+_SECRETS_IN_TEXT = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://[^\s/:@]{0,200}:)[^\s/]{1,2000}(?=@)",
+        r"(://)[^\s/:@]{1,2000}(?=@)",
+        r"([?&;](?:key|sig|code|[\w-]{0,40}?(?:" + _SECRET_WORDS + r"))=)[^\s&;'\"]+",
+        r"(\bbearer\s+)[\w.~+/=-]{8,}",
+        r"((?:passw(?:or)?d|pwd|secret|_token|(?:api|access|account|secret)[_-]?key)=)[^\s&;,'\"()]+",
+        r"((?:passw(?:or)?d|secret|_token|(?:api|access|secret)[_-]?key)['\"]?\s?[=:]\s?['\"])[^'\"\n]+",
+    )
+]
+_MAY_HOLD_A_SECRET = re.compile(r"://|=|:\s?['\"]|bearer", re.IGNORECASE)
+# Controls, format characters (bidirectional overrides among them), lone surrogates, line separators.
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+@functools.lru_cache(maxsize=1024)
+def is_secret_name(name: str) -> bool:
+    """Whether a variable or key of this name is likely to hold a credential."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _NAME_OF_SOMETHING_ELSE.search(words)
+
+
+def mask(text: str) -> str:
+    if _MAY_HOLD_A_SECRET.search(text):
+        for pattern in _SECRETS_IN_TEXT:
+            text = pattern.sub(rf"\g<1>{MASK}", text)
+    return text
+
+
+def escape(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char for char in text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut out the middle, since the end of a path or a message is often what tells it apart."""
+    if len(text) <= limit:
+        return text
+    half = (limit - 3) // 2
+    return f"{text[:half]}...{text[-half:]}"
+
+
+def clean(text: str, limit: int = 200) -> str:
+    """One printable line. Masking comes before the cut, which could hide what marks a secret."""
+    return shorten(escape(shorten(mask(shorten(text, 20_000)), limit)), limit)
+
+
+def clean_lines(text: str, limit: int = 20_000) -> str:
+    """Like `clean`, but keeps line breaks."""
+    text = shorten(mask(shorten(text, 5 * limit)), limit)
+    return "\n".join(escape(line) for line in text.replace("\r\n", "\n").split("\n"))

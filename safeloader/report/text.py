@@ -1,0 +1,140 @@
+"""Render a report as the one screen of text that ends a traceback."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from . import words
+from .indices import show_index, show_indices
+from .sanitize import escape, shorten
+from .steps import align
+
+if TYPE_CHECKING:
+    from .model import File, Finding, Report, Sample, Trace, Where
+
+Block = tuple[str, list[str]]
+
+_WIDTH = 108
+_MOST_SAMPLES = 4
+_MOST_FINDINGS = 10
+_MOST_FINDING_LINES = 22
+_MOST_STEPS = 9
+_LABELS = {"frame": "line", "stack": "stack", "replay": "replay"}
+
+
+def render(report: Report) -> str:
+    lines = [f"safeloader: {report.summary}"]
+    for label, body in _blocks(report):
+        for number, line in enumerate(body):
+            lines.append(f"  {'' if number else label:<7} {line}".rstrip())
+    return "\n".join(map(escape, lines))
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Indented rows with their columns lined up."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _blocks(report: Report) -> Iterator[Block]:
+    if place := _where(report.where):
+        yield "where", [place]
+    yield "sample", _samples(report)
+    findings = [finding for finding in report.findings if finding.code != "replay"]
+    shown, room = [], _MOST_FINDING_LINES
+    for finding in findings[:_MOST_FINDINGS]:
+        label, body = _finding(finding, report.summary)
+        if room > 0:
+            shown.append(finding)
+            room -= len(body)
+            yield label, body
+    if hidden := findings[len(shown) :]:
+        names = ", ".join(dict.fromkeys(finding.field or finding.code for finding in hidden))
+        yield "more", [f"{words.count(len(hidden), 'finding')} in report.findings: {shorten(names, 200)}"]
+    replays = [finding for finding in report.findings if finding.code == "replay"]
+    yield "replay", [line for finding in replays for line in _wrap(finding.message)] + _trace(report.trace)
+    for advice in dict.fromkeys(finding.help for finding in shown + replays if finding.help):
+        yield "help", _wrap(advice)
+
+
+def _wrap(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _where(where: Where) -> str:
+    moment = [f"{name} {value}" for name in ("batch", "epoch") if (value := getattr(where, name)) is not None]
+    process = [f"{name} {value}" for name in ("worker", "rank") if (value := getattr(where, name)) is not None]
+    return ", ".join(filter(None, [where.stage, " of ".join(moment), *process]))
+
+
+def _samples(report: Report) -> list[str]:
+    pointed_at = [*report.indices, *(index for finding in report.findings for index in finding.indices)]
+    samples = [sample for sample in report.samples if sample.index in pointed_at and (sample.origin or sample.files)]
+    samples += [sample for sample in report.samples if sample.position is not None and sample.files]
+    lines = [_sample(sample) for sample in samples[:_MOST_SAMPLES]]
+    if len(report.indices) > 1 and show_indices(report.indices) not in report.summary:
+        lines.insert(0, show_indices(report.indices))
+    return lines
+
+
+def _sample(sample: Sample) -> str:
+    name = f"dataset[{show_index(sample.index)}]" if sample.position is None else f"position {sample.position}"
+    facts = [sample.origin] if sample.origin else []
+    return f"{name} is {', '.join(facts + [_file(file) for file in sample.files])}"
+
+
+def _file(file: File) -> str:
+    return f"{file.path} ({'missing' if file.size is None else words.size(file.size)})"
+
+
+def _finding(finding: Finding, summary: str) -> Block:
+    headline, *details = finding.message.split("\n")
+    if finding.field is not None and finding.code not in _LABELS:
+        named = headline if finding.field in headline else f"{finding.field}: {headline}"
+        return "field", [*_wrap(finding.field if headline == summary else named), *details]
+    label = _LABELS.get(finding.code, "cause" if finding.severity == "error" else finding.severity)
+    if headline == summary:
+        return label, [line.removeprefix("  ") for line in details]
+    return label, ([headline] if finding.code in _LABELS else _wrap(headline)) + details
+
+
+def _trace(traces: Sequence[Trace]) -> list[str]:
+    odd = next((trace for trace in traces if not trace.healthy and trace.steps), None)
+    if odd is None or (len(traces[-1].steps) if traces[-1].healthy else len(odd.steps) - 1) == 0:
+        return []  # no arrays were seen
+    healthy = next((trace for trace in traces if trace.healthy), None)
+    beside = healthy.steps if healthy else ()
+    rows, focus = [], None
+    for left, right in align(odd.steps, beside):
+        step = beside[right or 0] if left is None else odd.steps[left]
+        if step.first_difference:
+            focus = len(rows)
+        rows.append(
+            [
+                f"{step.name} ({step.place})" if step.place else step.name,
+                "-" if left is None else step.output,
+                "" if healthy is None else "-" if right is None else beside[right].output,
+                "<- first difference" if step.first_difference else "",
+            ]
+        )
+    if healthy and all(row[1] == row[2] for row in rows):
+        return []
+    heading = ["", f"sample {show_index(odd.index)}", f"sample {show_index(healthy.index)}" if healthy else "", ""]
+    return table([heading, *_around(rows, focus)])
+
+
+def _around(rows: list[list[str]], focus: int | None) -> list[list[str]]:
+    """The rows that fit: those near the first difference, and the last ones."""
+    if len(rows) <= _MOST_STEPS:
+        return rows
+    start = len(rows) if focus is None else max(focus - 2, 0)
+    start = min(start, len(rows) - _MOST_STEPS)
+    kept = sorted({*range(start, start + _MOST_STEPS - 2), len(rows) - 2, len(rows) - 1})
+    shown = []
+    for previous, number in zip([-1, *kept], kept, strict=False):
+        if number > previous + 1:
+            shown.append([f"({words.count(number - previous - 1, 'step')})", "", "", ""])
+        shown.append(rows[number])
+    return shown

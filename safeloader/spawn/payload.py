@@ -1,0 +1,163 @@
+"""Pickle what the workers need, once for all of them and before any exists. That is also the check.
+
+Objects that are bound to a process are set aside, to reach each worker by their usual route.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import io
+import pickle
+import socket
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from multiprocessing import connection, context, heap, synchronize
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..evidence.unpicklable import standard_reducers
+from .main_module import why_a_worker_lacks
+
+_INHERITED = (synchronize.SemLock, connection._ConnectionBase, heap.Arena, socket.socket)
+_SHARED = (torch.UntypedStorage, torch.cuda.Event)
+_set_aside: contextvars.ContextVar[tuple[list[Any], list[Any]]] = contextvars.ContextVar("set_aside")
+
+
+class Payload(NamedTuple):
+    pickled: bytes
+    inherited: list[Any]  # locks, pipes and shared values: for the arguments of the process
+    shared: list[Any]  # tensors' storages: for the channel
+    definitions: list[Any]  # classes and functions sent by value
+    has_unloadable_definition: bool
+
+
+class NeedsARealProcess(BaseException):
+    """A library's own object hands a descriptor to the child, so only torch's pickling will do."""
+
+
+class _NoProcessYet:
+    def duplicate_for_child(self, descriptor: int) -> int:
+        raise NeedsARealProcess
+
+    DupFd = duplicate_for_child
+
+
+@contextlib.contextmanager
+def as_if_starting() -> Iterator[None]:
+    """Queues, values and manager proxies refuse to be pickled at any other time."""
+    before = context.get_spawning_popen()
+    context.set_spawning_popen(_NoProcessYet())  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(before)
+
+
+def is_set_aside(value: Any) -> bool:
+    cls = type(value)
+    return issubclass(cls, _INHERITED + _SHARED) or (issubclass(cls, torch.Tensor) and value.is_cuda)
+
+
+class _SettingAside(pickle.Pickler):
+    def prepare(self) -> None:
+        self.aside: tuple[list[Any], list[Any]] = [], []
+        self.definitions: list[Any] = []
+        self.has_unloadable_definition = False
+        self._needs_a_look: dict[type, bool] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if not self._needs_a_look.get(cls, True):
+            return NotImplemented
+        if cls is FunctionType or issubclass(cls, type):
+            return self.reduce_definition(value)
+        if is_set_aside(value):
+            shelf = int(not issubclass(cls, _INHERITED))
+            self.aside[shelf].append(value)
+            return _take_back, (shelf, len(self.aside[shelf]) - 1)
+        self._needs_a_look[cls] = issubclass(cls, torch.Tensor)
+        return NotImplemented
+
+    def reduce_definition(self, definition: Any) -> Any:
+        self.has_unloadable_definition |= why_a_worker_lacks(definition) is not None
+        return NotImplemented
+
+
+@functools.cache
+def _by_value_pickler() -> Any:
+    import cloudpickle
+
+    class ByValue(_SettingAside, cloudpickle.Pickler):  # type: ignore[misc]
+        def __init__(self, file: io.BytesIO) -> None:
+            self.dispatch_table = reducers_for("cloudpickle")  # pickle reads it in `__init__`
+            cloudpickle.Pickler.__init__(self, file, pickle.DEFAULT_PROTOCOL)
+
+        def reduce_definition(self, definition: Any) -> Any:
+            reduced = cloudpickle.Pickler.reducer_override(self, definition)
+            if reduced is not NotImplemented:
+                self.definitions.append(definition)
+            return reduced
+
+    return ByValue
+
+
+def reducers_for(pickler: str) -> dict[type, Any]:
+    if pickler == "pickle":
+        return standard_reducers()
+    import cloudpickle
+
+    reducers = dict(ChainMap(standard_reducers(), cloudpickle.Pickler.dispatch_table))
+    del reducers[io.TextIOWrapper]  # it would turn an open file into a StringIO without a word
+    return reducers
+
+
+def pack(cargo: Any, pickler: str, numbered: Sequence[Any] | None = None) -> Payload:
+    """Moves no tensor to shared memory and opens no descriptor.
+
+    `numbered` are the definitions of an earlier payload, whose numbering running workers still use.
+    """
+    file = io.BytesIO()
+    if pickler == "pickle":
+        packer = _SettingAside(file)
+        packer.dispatch_table = standard_reducers()
+    else:
+        packer = _by_value_pickler()(file)
+    packer.prepare()
+    with as_if_starting():
+        packer.dump(cargo)
+        definitions = list(packer.definitions if numbered is None else numbered)
+        packer.dump(definitions)  # pickle's memo makes these the same objects as in the cargo
+    return Payload(file.getvalue(), *packer.aside, definitions, packer.has_unloadable_definition)
+
+
+def unpack(pickled: bytes | bytearray, inherited: list[Any], shared: list[Any]) -> tuple[Any, list[Any]]:
+    """The cargo, and this process's own versions of the definitions."""
+    token = _set_aside.set((inherited, shared))
+    try:
+        unpickler = pickle.Unpickler(io.BufferedReader(_Reader(pickled)))
+        return unpickler.load(), unpickler.load()
+    finally:
+        _set_aside.reset(token)
+
+
+class _Reader(io.RawIOBase):
+    """BytesIO would make a second copy of what may be gigabytes."""
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._rest = memoryview(data)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+def _take_back(shelf: int, number: int) -> Any:
+    return _set_aside.get()[shelf][number]

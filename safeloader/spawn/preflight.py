@@ -1,0 +1,106 @@
+"""Everything that is checked before a worker exists, and while one is being created."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from multiprocessing import synchronize
+from typing import Any, NamedTuple
+
+from .. import machine
+from ..delivery.announcer import Announcer
+from ..diagnosis import pickling, resources, start_up
+from ..evidence.failure import Failure
+from ..job import Job
+from ..report import Report
+from . import main_module, payload, search
+from .payload import NeedsARealProcess, Payload
+
+
+class Shipment(NamedTuple):
+    cargo: Any
+    payload: Payload | None = None  # None: the cargo goes in the process's arguments
+    inline_limit: float = 0  # a dataset's tensors are shared, as DataLoader shares them
+
+
+def refuse_to_start_during_import(announcer: Announcer) -> None:
+    """Not logged: the parent, which watches this worker start, makes the one report."""
+    if main_module.is_being_imported_by_a_child():
+        raise announcer.error(start_up.missing_guard(main_module.line_being_run()), is_logged=False)
+
+
+def prepare(job: Job, cargo: Any, announcer: Announcer, numbered: Sequence[Any] | None) -> Shipment:
+    """`numbered` is None for a pool's first workers; see `payload.pack`."""
+    options = job.options
+    if not job.pickles:
+        if options.check_spawn and announcer.is_first_time("check_spawn"):
+            _warn_if_it_would_not_pickle(job, cargo, announcer)
+        return Shipment(cargo)
+    if options.check_spawn is False and options.pickler == "pickle":
+        return Shipment(cargo)
+    try:
+        packed = payload.pack(cargo, options.pickler, numbered)
+    except NeedsARealProcess:
+        return Shipment(cargo)
+    except Exception as error:
+        raise announcer.on(error, explain_refusal(job, error))  # noqa: B904
+    if packed.has_unloadable_definition and (report := explain_unloadable(job)):
+        raise announcer.error(report)
+    if job.is_rehearsal:
+        inherited = [_for_spawn(item) if search.is_fork_only(item) else item for item in packed.inherited]
+        return Shipment(cargo, packed._replace(inherited=inherited), math.inf)
+    warning = resources.too_little_for_workers(job, len(packed.pickled), machine.room_for_processes())
+    if warning and announcer.is_first_time("room"):
+        announcer.warn(warning)
+    return Shipment(cargo, packed)
+
+
+def _for_spawn(lock: Any) -> Any:
+    """A lock from the default context is a fork lock here, but would be a spawn lock on Windows."""
+    count = [lock._semlock._get_value()] if isinstance(lock, synchronize.Semaphore) else []
+    limit = [lock._semlock.maxvalue] if isinstance(lock, synchronize.BoundedSemaphore) else []
+    return type(lock)(*(limit or count), ctx=multiprocessing.get_context("spawn"))
+
+
+def explain_refusal(job: Job, error: Exception, severity: str = "error") -> Report:
+    failure = Failure.of(error, "startup")
+    faults = []
+    with failure.gathering():
+        faults = search.faults_in(job.roots, job.options.pickler)
+    return pickling.diagnose(job, faults, failure, search.cloudpickle_would_do(job), severity)
+
+
+def explain_unloadable(job: Job, severity: str = "error") -> Report | None:
+    faults = search.faults_in(job.roots, job.options.pickler)
+    return pickling.diagnose(job, faults, None, search.cloudpickle_would_do(job), severity) if faults else None
+
+
+def _warn_if_it_would_not_pickle(job: Job, cargo: Any, announcer: Announcer) -> None:
+    report = None
+    try:
+        if payload.pack(cargo, job.options.pickler).has_unloadable_definition:
+            report = explain_unloadable(job, "warning")
+    except NeedsARealProcess:
+        pass
+    except Exception as error:
+        report = explain_refusal(job, error, "warning")
+    if report is not None:
+        announcer.warn(report)
+
+
+@contextlib.contextmanager
+def starting(job: Job, announcer: Announcer) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failure = Failure.of(error, "startup")
+        if failure.shortage:
+            raise announcer.on(error, resources.at_start_up(job, failure))  # noqa: B904
+        if isinstance(error, EOFError | ConnectionError) and job.start_method == "forkserver":
+            raise announcer.error(start_up.fork_server_died(main_module.line_being_run(), failure)) from error
+        if "created in a fork context" in failure.error.message:
+            faults = search.fork_only_locks(job.roots)
+            raise announcer.on(error, pickling.diagnose(job, faults, failure, False))  # noqa: B904
+        raise

@@ -1,0 +1,177 @@
+"""What runs in a worker process: torch's own loop, between safeloader's channel and fetcher."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from .._torch import tensors
+from .._torch.worker_loop import Call, is_new_epoch
+from ..evidence.failure import Failure
+from ..evidence.handles import Handle, handles_used_by
+from ..evidence.inventory import inventory
+from ..fetching.fetcher import Host
+from ..fetching.messages import Failed
+from ..fetching.position import IDLE, INIT, ITER, NO_SAMPLE, SAMPLE, STAGE, TASK
+from ..options import Options
+from ..recovery.fetchers import make_fetcher
+from ..spawn.early import last_words
+from ..spawn.payload import unpack
+from . import lookout
+from .blackbox import STOP, BlackBox
+from .channel import Channel
+from .codec import INLINE_LIMIT, Codec, Parcel
+
+STARTUP_FAILURE = -1  # in place of a task's serial number
+
+
+class Cargo(NamedTuple):
+    """What all workers share."""
+
+    call: Call
+    options: Options
+
+
+class Launch(NamedTuple):
+    """What one worker is started with. It stays small, so that starting does not wait for the worker."""
+
+    worker_id: int
+    seed: int
+    channel: Channel
+    box: BlackBox
+    patience: float | None
+    was_forked: bool
+    may_die_with_parent: bool
+    cargo: Cargo | None  # None: it comes pickled through the channel
+    inherited: list[Any]  # its locks and pipes, which pickle only while a process starts
+
+
+def run(launch: Launch) -> None:
+    if launch.may_die_with_parent:
+        lookout.die_with_parent()
+    lookout.record_crashes(launch.box)
+    lookout.Lookout(launch.box, launch.patience).start()
+    try:
+        if (arrived := _receive_cargo(launch)) is not None:
+            _Child(launch, *arrived).run()
+    except BaseException as error:
+        # Kept for the main process's report, in place of a traceback from every worker.
+        launch.box.write(last_words(error))
+        if not isinstance(error, SystemExit):
+            raise SystemExit(1) from None
+        raise
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _receive_cargo(launch: Launch) -> tuple[Cargo, Codec] | None:
+    if launch.cargo is not None:
+        return launch.cargo, Codec()
+    try:
+        shared, pickled = launch.channel.receive(), launch.channel.receive()
+    except (EOFError, OSError):
+        return None  # the loader was dropped before this worker had started
+    try:
+        cargo, definitions = unpack(pickled.body, launch.inherited, Codec().decode(shared))
+    except Exception as error:
+        parcel = Codec().encode_outcome(Failed(Failure.of(error, "startup")))
+        with contextlib.suppress(OSError):
+            launch.channel.send(STARTUP_FAILURE, parcel.body)
+        return None
+    return cargo, Codec(definitions)
+
+
+class _Child:
+    """Also serves torch's loop as its index queue, its result queue and its event."""
+
+    def __init__(self, launch: Launch, cargo: Cargo, codec: Codec) -> None:
+        self._launch, self._cargo, self._codec = launch, cargo, codec
+        self._slots = launch.box.slots
+        self._init_fn: Callable[[int], None] | None = cargo.call.init_fn
+        self._init_failure: Parcel | None = None
+        self._inherited: list[Handle] = []
+        self._is_dismissed = False
+
+    def run(self) -> None:
+        self._cargo.call.run(self._launch.worker_id, self._launch.seed, self, self._initialize, self._make_fetcher)
+        if not self._is_dismissed and not self._slots[STOP]:
+            raise KeyboardInterrupt  # torch's loop has swallowed it
+
+    def _initialize(self, worker_id: int) -> None:
+        lookout.record_crashes(self._launch.box)  # torch has just set its own handlers
+        tensors.collate_small_batches_privately(INLINE_LIMIT)
+        info = get_worker_info()
+        if self._launch.was_forked and info is not None and info.num_workers > 1:
+            self._inherited = [handle for handle in handles_used_by(info.dataset) if handle.stream is not None]
+        self._slots[STAGE] = INIT
+        try:
+            if self._init_fn is not None:
+                self._init_fn(worker_id)
+        except Exception as error:
+            self._init_failure = self._encoded(error, "worker_init_fn")
+
+    def _make_fetcher(self, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
+        failure, stream = self._init_failure, None
+        if failure is None and isinstance(dataset, IterableDataset):
+            self._slots[SAMPLE], self._slots[STAGE] = NO_SAMPLE, ITER
+            try:
+                stream = iter(dataset)
+            except Exception as error:
+                failure = self._encoded(error, "__iter__")
+        self._slots[STAGE] = IDLE
+        if failure is not None:
+            return _Answering(lambda index, plan: failure)
+        self._codec.keep_shared(value for _, value in inventory({"dataset": dataset}))
+        host = Host(self._slots, self._codec, self._inherited)
+        return _Answering(
+            make_fetcher(dataset, stream, collate_fn, batched, drop_last, self._cargo.options, host).fetch
+        )
+
+    def _encoded(self, error: Exception, stage: str) -> Parcel:
+        return self._codec.encode_outcome(Failed(Failure.of(error, stage)))
+
+    def get(self, timeout: float) -> Any:
+        while True:
+            try:
+                message = self._launch.channel.receive()
+            except (EOFError, OSError):
+                message = None
+            if message is None or not message.body:
+                self._is_dismissed = True
+                return None
+            self._slots[TASK] = message.serial
+            try:
+                order = self._codec.decode(message)
+            except Exception as error:
+                self.put((None, self._encoded(error, "sampler")))
+            else:
+                return order if is_new_epoch(order) else (message.serial, order)
+
+    def put(self, answer: tuple[Any, Any]) -> None:
+        parcel = answer[1] if type(answer[1]) is Parcel else self._codec.encode(answer[1])
+        try:
+            self._launch.channel.send(self._slots[TASK], parcel.body, parcel.descriptors)
+        except OSError:
+            self._is_dismissed = True  # the main process has gone
+
+    def is_set(self) -> bool:
+        return self._is_dismissed or bool(self._slots[STOP])
+
+    def cancel_join_thread(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _Answering(NamedTuple):
+    """A fetcher as torch's loop calls it."""
+
+    answer: Callable[[Any, Any], Parcel]
+
+    def fetch(self, order: tuple[Any, Any]) -> Parcel:
+        return self.answer(*order)
