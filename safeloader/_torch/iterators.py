@@ -79,7 +79,7 @@ class WorkerIterator(_Delivering, dataloader._MultiProcessingDataLoaderIter):
     def _next_data(self) -> Any:
         if self._supervisor.has_given_up:
             raise StopIteration
-        return self._supervisor.deliver(super()._next_data())
+        return self._supervisor.deliver(super()._next_data())  # type: ignore[no-untyped-call]
 
     def _shutdown_workers(self) -> None:
         # A forked worker inherits other loaders' iterators, and may collect them.

@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 
 def _substitute_fetcher(make_fetcher: Callable[[Any, bool, Any, bool], Any]) -> None:
-    stock = dataloader._DatasetKind.create_fetcher
+    stock: Any = dataloader._DatasetKind.create_fetcher
 
     def create_fetcher(kind: int, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
         if sys._getframe(1).f_code.co_name != "_worker_loop":  # a DataLoader inside the user's dataset

@@ -21,7 +21,8 @@ def drop_machinery(error: BaseException) -> None:
             traceback = traceback.tb_next
         caller = traceback.tb_frame.f_back if traceback else None
         while caller is not None and _is_machinery(caller):
-            caller, finished = caller.f_back, caller
+            finished = caller
+            caller = finished.f_back
             _release(finished)
         BaseException.with_traceback(error, traceback)
 

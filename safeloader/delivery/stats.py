@@ -12,7 +12,7 @@ from ..report.indices import plain_index, show_index
 
 
 class SlowSample(NamedTuple):
-    index: Any  # type: ignore[assignment]  # in a stream, the position
+    index: Any  # in a stream, the position
     seconds: float
 
 

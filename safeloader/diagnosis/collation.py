@@ -16,22 +16,46 @@ _MOST_GROUPS = 5
 # For each way of differing: the finding's code, what it says, and the fix.
 _ASPECTS = {
     "shape": ("shape-mismatch", "the shapes differ", "resize, crop or pad it to {usual}"),
-    "rank": ("rank-mismatch", "the number of dimensions differs", "reshape it to match {usual}; a squeeze() may have dropped a dimension"),
+    "rank": (
+        "rank-mismatch",
+        "the number of dimensions differs",
+        "reshape it to match {usual}; a squeeze() may have dropped a dimension",
+    ),
     "length": ("length-mismatch", "the lengths differ", "pad or truncate it to a {usual}"),
     "empty": ("empty-field", "it is empty", "drop samples with nothing here, or let collate_fn handle an empty value"),
     "dtype": ("dtype-mismatch", "the dtypes differ", "give it one dtype in __getitem__, here that of {usual}"),
-    "type": ("type-mismatch", "the types differ", "convert it in __getitem__, so that every sample gives the same type"),
+    "type": (
+        "type-mismatch",
+        "the types differ",
+        "convert it in __getitem__, so that every sample gives the same type",
+    ),
     "device": ("device-mismatch", "the devices differ", "return CPU tensors, and move the batch in the training loop"),
-    "none": ("none-value", "it is None", "return a placeholder instead of None, or drop such samples; see what gave the None"),
+    "none": (
+        "none-value",
+        "it is None",
+        "return a placeholder instead of None, or drop such samples; see what gave the None",
+    ),
     "missing-key": ("missing-key", "the key is missing", "give every sample this key, with a default if need be"),
     "extra-key": ("extra-key", "the other samples lack this key", "give every sample this key, or none"),
-    "negative-strides": ("negative-strides", "the array is a reversed view, which torch cannot take", "after a flip or [::-1], call .copy() or np.ascontiguousarray()"),
-    "requires-grad": ("requires-grad", "the tensor requires grad", "call .detach(), or compute it under torch.no_grad()"),
+    "negative-strides": (
+        "negative-strides",
+        "the array is a reversed view, which torch cannot take",
+        "after a flip or [::-1], call .copy() or np.ascontiguousarray()",
+    ),
+    "requires-grad": (
+        "requires-grad",
+        "the tensor requires grad",
+        "call .detach(), or compute it under torch.no_grad()",
+    ),
     "cycle": ("cyclic-sample", "it contains itself", "return plain data without references back to its container"),
-    "depth": ("nested-too-deeply", "it is nested too deeply to collate", "flatten it, or pass a collate_fn that leaves it as it is"),
+    "depth": (
+        "nested-too-deeply",
+        "it is nested too deeply to collate",
+        "flatten it, or pass a collate_fn that leaves it as it is",
+    ),
     "value": ("odd-value", "the value is what sets it apart", "mend the value, or let collate_fn handle it"),
     "unknown": ("fails-to-collate", "collate_fn fails on it, but no single field explains why", None),
-}  # fmt: skip
+}
 _UNCOLLATABLE = ("uncollatable-type", "default_collate cannot batch this type", None)
 
 

@@ -27,9 +27,9 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
         message = f"{name} {verb(positions, 'fails', 'fail')} validation: {brief(failure.error)}"
         finding = Finding("invalid-sample", "error", message, field and field[0], indices, _what_to_do(case, again))
     else:
-        code, advice = _cause(failure)
+        code, fix = _cause(failure)
         message = f"{name} raised {brief(failure.error)}"
-        finding = Finding(code, "error", message, None, indices, advice or _what_to_do(case, again))
+        finding = Finding(code, "error", message, None, indices, fix or _what_to_do(case, again))
     return Verdict("sample", finding.message, [finding, *_fate_of_the_stream(failure)], positions)
 
 

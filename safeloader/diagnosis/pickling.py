@@ -16,13 +16,32 @@ _MOST_FINDINGS = 200
 
 # For each kind: what it is, and the fix.
 _KINDS = {
-    "lambda": ("a lambda", "replace the lambda with a function at the top level of a module, or a functools.partial of one"),
-    "local-function": ("the local function {name}", "move the function to the top level of a module, and bind its values with functools.partial"),
+    "lambda": (
+        "a lambda",
+        "replace the lambda with a function at the top level of a module, or a functools.partial of one",
+    ),
+    "local-function": (
+        "the local function {name}",
+        "move the function to the top level of a module, and bind its values with functools.partial",
+    ),
     "local-class": ("of the local class {name}", "move the class to the top level of a module"),
-    "missing-definition": ("{name}, which claims to be in the module {module}, but is not there", "pickle stores only the name: define or import it under that name in {module}, or put an importable one in its place"),
-    "replaced-definition": ("{name}, but {module}.{name} is now another object", "it was redefined, reloaded or wrapped since: build the dataset again, and give decorators functools.wraps"),
-    "guarded-definition": ("{name}, defined under `if __name__ == '__main__':`", "a worker never runs that block: move the definition to the top level of the script"),
-    "interactive-definition": ("{name}, defined in a notebook or other __main__ that a worker cannot import", "move the definition to the top level of a .py file, and import it from there"),
+    "missing-definition": (
+        "{name}, which claims to be in the module {module}, but is not there",
+        "pickle stores only the name: define or import it under that name in "
+        "{module}, or put an importable one in its place",
+    ),
+    "replaced-definition": (
+        "{name}, but {module}.{name} is now another object",
+        "it was redefined, reloaded or wrapped since: build the dataset again, and give decorators functools.wraps",
+    ),
+    "guarded-definition": (
+        "{name}, defined under `if __name__ == '__main__':`",
+        "a worker never runs that block: move the definition to the top level of the script",
+    ),
+    "interactive-definition": (
+        "{name}, defined in a notebook or other __main__ that a worker cannot import",
+        "move the definition to the top level of a .py file, and import it from there",
+    ),
     "generator": ("a generator", "keep a list instead, or make the generator inside __iter__"),
     "dict-view": ("a {name} view", "wrap it in list(...), or dict(...) for a mapping"),
     "file": ("an open file", _LAZILY),
@@ -33,15 +52,25 @@ _KINDS = {
     "video": ("an open {name}", _LAZILY),
     "mmap": ("a memory map", _LAZILY),
     "socket": ("a socket", "connect on first use in __getitem__, so that each worker has its own connection"),
-    "lock": ("a threading {name}", "create it on first use in each worker and leave it out in __getstate__; to share one, use multiprocessing.Lock()"),
-    "fork-lock": ("a multiprocessing {name} made for fork", "create it from the workers' own context: multiprocessing.get_context('spawn').Lock()"),
+    "lock": (
+        "a threading {name}",
+        "create it on first use in each worker and leave it out in "
+        "__getstate__; to share one, use multiprocessing.Lock()",
+    ),
+    "fork-lock": (
+        "a multiprocessing {name} made for fork",
+        "create it from the workers' own context: multiprocessing.get_context('spawn').Lock()",
+    ),
     "process-object": ("a multiprocessing {name}", "keep it outside the dataset, or leave it out in __getstate__"),
     "module": ("a module", "import the module where it is used, instead of storing it"),
     "weakref": ("a weak reference", "hold the object itself, or leave the reference out in __getstate__"),
     "graph-tensor": ("a tensor that is part of an autograd graph", "call .detach() on it"),
-    "own-pickling": ("a {name} that refuses: {reason}", "mend its __getstate__ or __reduce__, or create the object on first use in each worker"),
+    "own-pickling": (
+        "a {name} that refuses: {reason}",
+        "mend its __getstate__ or __reduce__, or create the object on first use in each worker",
+    ),
     "object": ("a {name}: {reason}", "create it on first use in each worker, and leave it out in __getstate__"),
-}  # fmt: skip
+}
 _UNLOADABLE = ("guarded-definition", "interactive-definition")
 
 
@@ -78,7 +107,9 @@ def diagnose(
         summary = f"{subject} cannot be sent to a worker, which {job.start_method} does by pickling"
     else:
         summary = f"this loader works under fork, but not on Windows or macOS: {subject} cannot be pickled for a worker"
-    return Report("startup", summary, error=failure and failure.error, where=Where("startup"), findings=tuple(findings))
+    return Report(
+        "startup", summary, error=failure.error if failure else None, where=Where("startup"), findings=tuple(findings)
+    )
 
 
 def recommend_cloudpickle() -> Finding:

@@ -140,4 +140,4 @@ def _large_containers(job: Job) -> list[tuple[str, Sequence[object]]]:
         )
         and len(value) >= _LARGE_CONTAINER
     ]
-    return sorted(tables, key=lambda entry: -len(entry[1]))  # type: ignore[arg-type]
+    return sorted(tables, key=lambda entry: -len(entry[1]))

@@ -15,7 +15,10 @@ MOST_OBSERVED = 4
 _TAKES_A_LOCK = re.compile(r"\.acquire\(|^with .*(lock|mutex|cond)|\.result\(", re.IGNORECASE)
 _ADVICE = {
     True: "look for an endless loop or a huge input at that line; sample_timeout= turns such a sample into a failure",
-    False: "see what that line waits for, such as a network mount or a lock; sample_timeout= turns such a sample into a failure",
+    False: (
+        "see what that line waits for, such as a network mount or a lock; "
+        "sample_timeout= turns such a sample into a failure"
+    ),
 }
 
 

@@ -76,9 +76,15 @@ def _guard_finding(line: ScriptLine | None) -> Finding:
     import linecache
 
     subject = "the script" if line is None else clean(place(*line))
-    message = f"{subject} needs the __main__ guard: each spawned worker runs the script again, and would start workers of its own"
+    message = (
+        f"{subject} needs the __main__ guard: each spawned worker runs the "
+        "script again, and would start workers of its own"
+    )
     source = line and clean(linecache.getline(*line).strip(), 100)
-    advice = 'put that line, and the rest of the work, under `if __name__ == "__main__":`; keep classes and functions at the top level'
+    advice = (
+        "put that line, and the rest of the work, under `if __name__ == "
+        '"__main__":`; keep classes and functions at the top level'
+    )
     return Finding("missing-main-guard", "error", f"{message}\n  {source}" if source else message, help=advice)
 
 
@@ -89,7 +95,10 @@ def _import_failed(death: Death) -> Finding:
     what = brief(_error_of(words))
     if not words.importing_main:
         return Finding("import-failed", "error", f"a worker could not start: {what}")
-    advice = 'a spawned worker runs the top level of the script again; put what must run only once under `if __name__ == "__main__":`'
+    advice = (
+        "a spawned worker runs the top level of the script again; put what must "
+        'run only once under `if __name__ == "__main__":`'
+    )
     if users_line(words.stack) is None:
         advice = "a spawned worker imports the script by its path, so it must be a file that still exists"
     return Finding("import-failed", "error", f"a worker failed while it imported {script} again: {what}", help=advice)
@@ -106,7 +115,10 @@ def _loading_failed(job: Job, failure: Failure) -> list[Finding]:
     elif (found := _MISSING_MODULE.search(error.message)) and not failure.frames:
         module = found[1]
         code, says = "import-failed", f"a worker cannot import the module {module}"
-        advice = "install it, or put its folder on sys.path; a module that was loaded by its path exists only in this process"
+        advice = (
+            "install it, or put its folder on sys.path; a module that was "
+            "loaded by its path exists only in this process"
+        )
     else:
         owner = method.partition(".")[0]
         code, says = (

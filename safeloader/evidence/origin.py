@@ -15,7 +15,7 @@ _DEEPEST = 50
 
 class Origin(NamedTuple):
     dataset: Any
-    index: Any  # type: ignore[assignment]
+    index: Any
     expression: str  # reaches `dataset` from the loader's own
     wrappers: tuple[str, ...]
 

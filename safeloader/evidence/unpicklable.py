@@ -146,7 +146,8 @@ class _Search:
             if isinstance(reduced, str):  # pickled by name, as a function is
                 self._check_definition(entry, value)
                 return
-            maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+            parts: list[Any] = [*reduced, None, None, None]
+            maker, arguments, state, items, pairs = parts[:5]
             items, pairs = list(items or ()), list(pairs or ())
         except Exception as error:
             self._refuse(entry, _kind_of(value), reason=f"{type(error).__name__}: {message_of(error)}")

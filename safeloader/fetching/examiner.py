@@ -120,7 +120,7 @@ class Examiner:
             failure.overrun = find_overrun(error, telling_frames(live_frames(error)), origin)
 
     def _examine_collation(self, failure: Failure, attempt: Attempt) -> None:
-        samples = attempt.samples
+        samples: Sequence[Any] = attempt.samples
         if not samples:
             return
         with self._random.rewound():

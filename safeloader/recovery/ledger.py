@@ -52,7 +52,7 @@ class Recovery:
             task.plan = task.plan._replace(bad=frozenset(task.benched))
 
     def is_next(self, task: Task) -> bool:
-        return next(iter(self._open)) == task.key
+        return bool(next(iter(self._open)) == task.key)
 
     def wants_a_careful_rerun(self, task: Task, outcome: Any) -> bool:
         """The worker knows nothing of a batch that fails to unpickle here, until it tries each sample itself."""

@@ -42,7 +42,7 @@ class Field(NamedTuple):
 
 
 class Sample(NamedTuple):
-    index: Any  # type: ignore[assignment]  # None in a stream, which has a position instead
+    index: Any  # None in a stream, which has a position instead
     inner_index: Any = None
     origin: str | None = None
     position: int | None = None
@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 
 class Trace(NamedTuple):
-    index: Any  # type: ignore[assignment]
+    index: Any
     healthy: bool
     steps: tuple[Step, ...]
 

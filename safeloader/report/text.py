@@ -106,7 +106,8 @@ def _trace(traces: Sequence[Trace]) -> list[str]:
         return []  # no arrays were seen
     healthy = next((trace for trace in traces if trace.healthy), None)
     beside = healthy.steps if healthy else ()
-    rows, focus = [], None
+    rows: list[list[str]] = []
+    focus = None
     for left, right in align(odd.steps, beside):
         step = beside[right or 0] if left is None else odd.steps[left]
         if step.first_difference:

@@ -59,8 +59,9 @@ def prepare(job: Job, cargo: Any, announcer: Announcer, numbered: Sequence[Any] 
 
 def _for_spawn(lock: Any) -> Any:
     """A lock from the default context is a fork lock here, but would be a spawn lock on Windows."""
-    count = [lock._semlock._get_value()] if isinstance(lock, synchronize.Semaphore) else []
-    limit = [lock._semlock.maxvalue] if isinstance(lock, synchronize.BoundedSemaphore) else []
+    native = lock._semlock
+    count = [native._get_value()] if isinstance(lock, synchronize.Semaphore) else []
+    limit = [native.maxvalue] if isinstance(lock, synchronize.BoundedSemaphore) else []
     return type(lock)(*(limit or count), ctx=multiprocessing.get_context("spawn"))
 
 

@@ -100,7 +100,11 @@ def _healthy_report(job: Job, memory: int | None) -> Report:
 
 def _memory_finding(workers: int, each: int, shared: int) -> Finding:
     need = workers * each + shared
-    message = f"that worker held {words.size(each)} of memory, so {words.count(workers, 'worker needs', 'workers need')} about {words.size(need)}"
+    message = (
+        f"that worker held {words.size(each)} of memory, so "
+        f"{words.count(workers, 'worker needs', 'workers need')} about "
+        f"{words.size(need)}"
+    )
     room = machine.room_for_processes()
     if room is None:
         return Finding("worker-memory", "note", message)
