@@ -101,10 +101,11 @@ def holdings() -> dict[str, int]:
     process = psutil.Process()
     helpers = ("resource_tracker", "forkserver")
     children = [child for child in process.children() if not any(name in " ".join(child.cmdline()) for name in helpers)]
+    count_descriptors = getattr(process, "num_fds", None) or getattr(process, "num_handles")  # noqa: B009
     return {
         "processes": len(children),
         "threads": threading.active_count(),
-        "descriptors": process.num_handles() if sys.platform == "win32" else process.num_fds(),
+        "descriptors": count_descriptors(),
         "shared memory files": len(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else 0,
     }
 

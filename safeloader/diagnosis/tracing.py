@@ -31,6 +31,7 @@ class Row(NamedTuple):
     text: str
     values: tuple[Value, ...] = ()
     frame: FrameType | None = None  # of a call that gave None, which may prove to have raised
+    failed_to_read: bool = False  # it raised an OSError, which no size explains
 
 
 class Tracer:
@@ -85,7 +86,7 @@ class Tracer:
             row = Row(name, where, clean(", ".join(value.text for value in values), 70), values)
             last = next((row for row in reversed(self._rows) if row.frame is None), None)
             # A library wrapper often hands on what the call inside it has just returned.
-            if last is None or last.text != row.text or (last.name != name and (where or name[:1].isupper())):
+            if last is None or last.text != row.text or (last.name != name and (where or "." not in name)):
                 self._rows.append(row)
         if len(self._rows) > 50 * _MOST_ROWS:
             del self._rows[_MOST_ROWS:-_MOST_ROWS]
@@ -97,9 +98,16 @@ class Tracer:
             traceback = traceback.tb_next
         raising = [row for row in self._rows if row.frame in unwound]
         # The transform says more than the library function deep inside it.
-        row = next((row for row in raising if row.place or row.name[:1].isupper()), raising[0] if raising else None)
+        row = next((row for row in raising if row.place or "." not in row.name), raising[0] if raising else None)
         if row is not None:
-            self._rows.append(Row(row.name, row.place, f"raises {clean(type(error).__name__)}"))
+            self._rows.append(
+                Row(
+                    row.name,
+                    row.place,
+                    f"raises {clean(type(error).__name__)}",
+                    failed_to_read=isinstance(error, OSError),
+                )
+            )
 
 
 def _is_worth_a_row(frame: FrameType) -> bool:
@@ -129,8 +137,12 @@ def _holds_transforms(frame: FrameType) -> bool:
 
 
 def _name(frame: FrameType) -> str:
-    instance, function = _instance(frame), frame.f_code.co_name
-    return clean(type(instance).__name__ if instance is not None and function in _TRANSFORM_METHODS else function, 40)
+    instance, name = _instance(frame), frame.f_code.co_name
+    if instance is not None and name in _TRANSFORM_METHODS:
+        name = type(instance).__name__
+    elif not is_user_file(frame.f_code.co_filename):
+        name = f"{str(frame.f_globals.get('__name__')).partition('.')[0]}.{name}"
+    return clean(name, 50)
 
 
 def _arrays_in(result: Any, depth: int = 2) -> tuple[Value, ...]:
@@ -170,6 +182,8 @@ def _first_difference(rows: Sequence[Row], healthy: Sequence[Row]) -> int | None
             alone = None
     if alone is not None and not rows[-1].values:
         run.append((len(rows) - 1, False))
+    if rows and rows[-1].failed_to_read:
+        return len(rows) - 1
     return next((number for number, in_kind in run if in_kind), run[0][0] if run else None)
 
 

@@ -1,0 +1,229 @@
+"""On healthy data, SafeLoader is DataLoader."""
+
+import copy
+import inspect
+import pickle
+import random
+import threading
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from support import QUICKEST, START_METHODS, WINDOWS, Items, live_children, workers
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
+
+import safeloader
+from safeloader import SafeLoader
+
+Pair = namedtuple("Pair", "left right")
+HAS_IN_ORDER = "in_order" in inspect.signature(DataLoader).parameters
+
+
+def draws(index):
+    chance = [random.random(), np.random.normal(), torch.rand(()).item()]
+    return {"index": int(index), "draws": torch.tensor(chance), "pair": Pair(np.full(2, int(index)), f"text {index}")}
+
+
+class Keyed:
+    def __len__(self):
+        return 19
+
+    def __getitem__(self, key):
+        return draws(key[1] if isinstance(key, tuple) else key)
+
+
+class Bulk(Keyed):
+    def __getitems__(self, keys):
+        return [{**self[key], "of": len(keys)} for key in keys]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        info = get_worker_info()
+        yield from map(draws, range(5 + 6 * (info.id if info else 1)))
+
+
+def noisy_collate(samples):
+    return samples, random.random()
+
+
+def reseed(worker_id):
+    np.random.seed(np.random.randint(1000) + worker_id)
+
+
+def random_options(chance, start_method):
+    kind = chance.choice(["map", "bulk", "subset", "bulk subset", "concat", "stream"])
+    dataset = {
+        "map": Keyed(),
+        "bulk": Bulk(),
+        "subset": Subset(Subset(Keyed(), range(18, -1, -1)), range(17)),
+        "bulk subset": Subset(Bulk(), range(2, 19)),
+        "concat": ConcatDataset([Keyed(), Bulk()]),
+        "stream": Stream(),
+    }[kind]
+    options = {"dataset": dataset, "batch_size": chance.choice([None, 1, 4, 5])}
+    if options["batch_size"]:
+        options.update(drop_last=chance.random() < 0.5, collate_fn=chance.choice([None, noisy_collate]))
+    if kind != "stream":
+        samplers = [{}, {"shuffle": True}, {"sampler": np.arange(9)}, {"sampler": torch.arange(9)}]
+        samplers += [{"sampler": [("key", n) for n in range(9)]}] * (kind in ("map", "bulk"))
+        options.update(chance.choice(samplers))
+        if chance.random() < 0.15:
+            options = {"dataset": dataset, "batch_sampler": [[3, 1], (4,), np.array([1, 5, 9])]}
+    if start_method or chance.random() < 0.7:
+        options.update(workers(chance.choice([1, 2]), start_method or QUICKEST), prefetch_factor=chance.choice([1, 3]))
+        options.update(persistent_workers=bool(start_method) or chance.random() < 0.5)
+        options.update(worker_init_fn=chance.choice([None, reseed]))
+    return options
+
+
+def two_epochs(cls, options, with_generator, leave_early):
+    random.seed(1), np.random.seed(2), torch.manual_seed(3)
+    loader = cls(**options, generator=torch.Generator().manual_seed(4) if with_generator else None)
+    first = [next(iter(loader))] if leave_early else list(loader)
+    return first, list(loader), draws(0)
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, dict):
+        assert list(ours) == list(theirs)
+        assert_same(list(ours.values()), list(theirs.values()))
+    elif isinstance(ours, list | tuple):
+        for one, other in zip(ours, theirs, strict=True):
+            assert_same(one, other)
+    elif isinstance(ours, torch.Tensor | np.ndarray):
+        assert ours.dtype == theirs.dtype and ours.tolist() == theirs.tolist()
+    else:
+        assert ours == theirs
+
+
+SEEDS = [(seed, None) for seed in range(6 if WINDOWS else 60)]
+SEEDS += [(seed, method) for seed, method in enumerate(START_METHODS, 100) if method != "fork"]
+
+
+@pytest.mark.parametrize(("seed", "start_method"), SEEDS)
+def test_batches_and_random_streams_equal_dataloaders(seed, start_method):
+    chance = random.Random(seed)
+    options = random_options(chance, start_method)
+    # What persistent workers had prefetched before a `break` depends on timing in both loaders.
+    extras = chance.random() < 0.5, chance.random() < 0.3 and not options.get("persistent_workers")
+    assert_same(two_epochs(SafeLoader, options, *extras), two_epochs(DataLoader, options, *extras))
+
+
+@pytest.mark.skipif(not HAS_IN_ORDER, reason="in_order came in torch 2.6")
+def test_out_of_order_delivers_everything_once():
+    batches = SafeLoader(Items(50), batch_size=3, in_order=False, **workers())
+    assert sorted(torch.cat(list(batches)).tolist()) == list(range(50))
+
+
+def test_it_takes_dataloaders_arguments_in_order_with_their_defaults():
+    ours, theirs = (list(inspect.signature(cls.__init__).parameters.values()) for cls in (SafeLoader, DataLoader))
+    described = [[(p.name, p.kind, p.default) for p in parameters] for parameters in (ours, theirs)]
+    assert described[0][: len(theirs)] == described[1]
+
+
+def test_the_public_names():
+    names = "Finding Report SafeLoader SafeLoaderError SafeLoaderWarning check_spawn report_of require_finite"
+    assert sorted(safeloader.__all__) == names.split()
+    assert issubclass(safeloader.SafeLoaderError, RuntimeError) and SafeLoader[int]
+
+
+def test_it_can_be_rebuilt_from_its_attributes_copied_and_pickled():
+    loader = SafeLoader(Items(4), batch_size=2, retries=3, validate=bool, on_error="replace")
+    own = [
+        name
+        for name in inspect.signature(SafeLoader).parameters
+        if name not in inspect.signature(DataLoader).parameters
+    ]
+    rebuilt = SafeLoader(loader.dataset, **{name: vars(loader)[name] for name in own if name != "in_order"})
+    for twin in (rebuilt, copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+        assert (twin.retries, twin.validate, twin.on_error) == (3, bool, "replace")
+
+
+class SeesItself:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        inner = next(iter(DataLoader([1, 2], batch_size=2)))
+        return get_worker_info().dataset is self, inner.tolist()
+
+
+def test_the_users_objects_are_not_wrapped_and_a_loader_may_run_inside_a_worker():
+    dataset = SeesItself()
+    loader = SafeLoader(dataset, collate_fn=list, **workers(1))
+    assert list(loader) == [[(True, [1, 2])]] * 2
+    assert loader.dataset is dataset and loader.collate_fn is list
+
+
+def test_workers_are_real_processes_that_exit_cleanly():
+    iterator = iter(SafeLoader(Items(100), **workers()))
+    processes = iterator._workers
+    next(iterator)
+    assert [process.is_alive() for process in processes] == [True, True]
+    del iterator
+    assert [process.exitcode for process in processes] == [0, 0]
+
+
+def test_persistent_workers_stay_until_the_loader_goes():
+    loader = SafeLoader(Items(4), persistent_workers=True, **workers())
+    list(loader)
+    pids = [process.pid for process in loader._iterator._workers]
+    assert len(list(loader)) == 4 and pids == [process.pid for process in loader._iterator._workers]
+    del loader
+    assert not live_children()
+
+
+def test_next_goes_on_after_an_error(mode):
+    iterator = iter(SafeLoader(Items(6, odd={2: KeyError("x")}), batch_size=2, **mode))
+    assert next(iterator).tolist() == [0, 1]
+    with pytest.raises(KeyError):
+        next(iterator)
+    assert [batch.tolist() for batch in iterator] == [[4, 5]]
+
+
+def test_two_loaders_a_stock_one_and_one_in_a_thread_run_side_by_side():
+    def load(cls=SafeLoader):
+        return cls(Items(40), batch_size=4, **workers(1))
+
+    threaded = []
+    together = [[batch.tolist() for batch in step] for step in zip(load(), load(DataLoader), load(), strict=True)]
+    thread = threading.Thread(target=lambda: threaded.extend(batch.tolist() for batch in load()))
+    thread.start()
+    thread.join()
+    assert together == [[batch] * 3 for batch in threaded] and len(threaded) == 10
+
+
+def test_long_index_lists_block_neither_side():
+    batches = SafeLoader(Items(600_000), batch_size=150_000, collate_fn=sum, **workers(1))
+    assert sum(batches) == sum(range(600_000))
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "error"),
+    [
+        ("replay", "yes", TypeError),
+        ("validate", 3, TypeError),
+        ("log", True, TypeError),
+        ("log", "", ValueError),
+        ("check_spawn", "no", TypeError),
+        ("pickler", "dill", ValueError),
+        ("stall_warning", 0, ValueError),
+        ("stall_warning", "1", TypeError),
+        ("stall_warning", float("nan"), ValueError),
+        ("sample_timeout", 1, ValueError),
+        ("on_error", "ignore", ValueError),
+        ("retries", -1, ValueError),
+        ("retries", 1.5, TypeError),
+        ("recover_from", [OSError], TypeError),
+        ("recover_from", (OSError(),), TypeError),
+        ("max_failures", 1.5, ValueError),
+        ("max_failures", -1, ValueError),
+        ("max_failures", True, TypeError),
+    ],
+)
+def test_a_wrong_option_is_named_at_construction(option, value, error):
+    with pytest.raises(error, match=option):
+        SafeLoader(Items(1), **{option: value})
