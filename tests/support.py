@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -24,6 +25,7 @@ PATIENCE = 5 if WINDOWS else 1
 
 needs_fork = pytest.mark.skipif("fork" not in START_METHODS, reason="needs fork")
 posix_only = pytest.mark.skipif(WINDOWS, reason="needs POSIX")
+needs_torchrun = pytest.mark.skipif(sys.platform != "linux", reason="torchrun is dependable only on Linux")
 
 
 def workers(count=2, method=QUICKEST):
@@ -161,3 +163,11 @@ def eventually(condition, seconds=10):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def run_on_two_ranks(folder, *arguments, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return run_python(folder, *torchrun, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"}, **options)

@@ -229,3 +229,27 @@ def test_awkward_samples_give_a_bounded_report(make):
 def test_a_huge_batch_fits_one_screen():
     report = report_for([torch.ones(2 + (n % 50 == 7)) for n in range(4096)], batch_size=4096)
     assert len(report.indices) == 82 and len(str(report).splitlines()) < 25
+
+
+def without_nones(samples):
+    return default_collate([sample for sample in samples if sample is not None])
+
+
+def test_a_sample_that_collate_fn_filters_out_is_innocent():
+    samples = [torch.ones(5), None, torch.ones(5), torch.ones(4), *torch.ones(4, 5)]
+    assert report_for(samples, batch_size=8, collate_fn=without_nones).indices == (3,)
+
+
+def test_a_few_images_agree_on_their_number_of_boxes_by_chance():
+    report = report_for([torch.ones(boxes, 4) for boxes in (1, 1, 2, 1)], batch_size=4)
+    assert report.indices == () and "ragged-field" in codes(report)
+
+
+def unlucky(samples):
+    return 1 / (random.random() > 0.05)
+
+
+def test_a_random_draw_in_collate_fn_is_no_samples_fault():
+    random.seed(0)
+    report = report_for(Items(4000), batch_size=4, collate_fn=unlucky)
+    assert report.indices == () and "collate-fails-by-chance" in codes(report)

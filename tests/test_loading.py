@@ -204,3 +204,48 @@ def to_the_gpu(index):
 def test_cuda_in_a_forked_worker_blames_no_sample():
     report = report_for(Items(4, make=to_the_gpu), RuntimeError, **workers(1, "fork"))
     assert (report.indices, report.replay) == ((), "not-run") and "spawn" in finding(report, "cuda-after-fork").help
+
+
+class Relative(Arrays):
+    def __getitem__(self, index):
+        path, mask_path = self.names[index], f"{self.root}/{index}_mask.png"
+        np.fromfile(self.root / path)
+        return int("label")
+
+
+def test_a_file_is_called_missing_only_when_the_error_bears_it_out(tmp_path):
+    report = report_for(Relative(tmp_path), ValueError)
+    assert [(Path(file.path).name, file.size) for file in report.samples[0].files] == [("0.bin", 24)]
+
+
+class Filtered(Arrays):
+    def __init__(self, root):
+        super().__init__(root)
+        self.keep, self.loaded = list(range(11, -1, -1)), [np.ones(2 + (row == 3)) for row in range(12)]
+
+    def __getitem__(self, index):
+        return self.loaded[self.keep[index]]
+
+
+def test_no_file_is_named_when_the_index_is_mapped_first(tmp_path):
+    report = report_for(Filtered(tmp_path), batch_size=12)
+    assert (report.indices, report.samples[0].files) == ((8,), ())
+
+
+class Encodings:
+    def __init__(self):
+        self.columns = {"ids": np.zeros((5, 2))}
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return {name: column[index] for name, column in self.columns.items()}
+
+
+def test_a_len_that_is_too_large_for_a_column():
+    assert "len-too-large" in codes(report_for(Encodings(), IndexError))
+
+
+def test_every_invalid_sample_of_the_batch_is_named():
+    assert report_for(Items(8), batch_size=8, validate=lambda sample: sample % 4 != 1).indices == (1, 5)

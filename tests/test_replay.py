@@ -3,12 +3,13 @@
 import gc
 import os
 import random
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Acting, Items, Once, failure_of, report_for, workers
+from support import Acting, Items, Once, failure_of, hang, report_for, run_script, workers
 from torch.utils.data import Subset, get_worker_info
 
 from safeloader import SafeLoader
@@ -196,3 +197,50 @@ def test_torchvision_is_traced_step_by_step(version):
     seen = outputs(report_for(Photos(steps), batch_size=8, **workers(1)).trace[0])
     assert seen["RandomResizedCrop"] == "Image(RGBA, 16x16)" and seen["PILToTensor"] == "uint8[4, 16, 16]"
     assert len(seen) <= 8
+
+
+OPENED = None
+
+
+class InPlace:
+    opened: ClassVar = {}
+
+    def __init__(self):
+        self.pixels, self.ids = torch.full((100, 2), 255.0), list(range(100, 200))
+        self.boxes = {key: {"box": [1]} for key in self.ids}
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        global OPENED
+        OPENED = self.opened["file"] = "a handle"
+        row = self.pixels[index]
+        row /= 255
+        self.boxes[self.ids[index]]["box"].append(2)
+        return 1 / (index != 3)
+
+
+def test_edits_in_place_and_state_outside_the_dataset_do_not_last():
+    dataset = InPlace()
+    assert report_for(dataset, batch_size=8, **workers(1)).replay == "reproduced"
+    assert (dataset.pixels == 255).all() and dataset.boxes[101] == {"box": [1]}
+    assert OPENED is None and not InPlace.opened
+
+
+class HangsTheReplay(Items):
+    def __getitem__(self, index):
+        return hang() if get_worker_info() is None else 1 / 0
+
+
+def test_a_replay_that_hangs_is_given_up(tmp_path):
+    source = """
+        import safeloader.diagnosis.replay
+        from support import report_for, workers
+        from test_replay import HangsTheReplay
+
+        if __name__ == "__main__":
+            safeloader.diagnosis.replay._SECONDS = 0.5
+            print(report_for(HangsTheReplay(1), ZeroDivisionError, **workers(1)))
+    """
+    assert "not run to its end" in run_script(tmp_path, source)[1]

@@ -124,3 +124,13 @@ def test_a_log_that_cannot_be_written_warns_once(tmp_path):
     assert len(batches) == 2 and sum("cannot write the log" in text for text in warned) == 1
     with pytest.warns(SafeLoaderWarning, match="cannot write"):
         failure_of(SafeLoader(dataset, log=tmp_path), ValueError)
+
+
+def look_up(index):
+    for token in ["zebras"]:
+        return {}[token]
+
+
+def test_a_word_called_token_is_no_credential():
+    assert "token = 'zebras'" in str(report_for(Items(1, make=look_up), KeyError))
+    assert clean("postgresql://bob:" + "a/b9@db/x") == "postgresql://bob:***@db/x"

@@ -85,10 +85,14 @@ def _finding(misfit: Misfit, case: Case) -> Finding:
     usual = next((group for group in misfit.groups if group not in misfit.odd_groups), misfit.groups[0])
     advice = _particular_advice(misfit.aspect, odd, usual.value) or (advice and advice.format(usual=usual.label))
     culprits, pointed_at = misfit.culprits(case.record), misfit.minority
+    if misfit.aspect in ("shape", "length") and misfit.alone:
+        advice = "collate_fn cannot take a value of this size; mend the sample, or let collate_fn handle it"
+    elif misfit.aspect in ("shape", "length") and not (case.record.is_settled or channels_of(usual.value)):
+        advice = f"{advice}; or, if sizes may vary, {_advice_for_ragged(usual.value)}"
     if not culprits:
         if misfit.alone:
-            share = "every sample" if len(misfit.minority) == misfit.size else "most samples"
-            says, pointed_at = f"{misfit.field} cannot be collated in {share}: {says}", ()
+            share = "any" if len(misfit.minority) == misfit.size else "most"
+            says, pointed_at = f"{misfit.field} cannot be collated for {share} of the batch's samples: {says}", ()
         elif misfit.aspect in SIZE_ASPECTS and not _is_a_tie(misfit):
             code, says = "ragged-field", f"{misfit.field} varies in size from sample to sample, so none is to blame"
             advice, pointed_at = _advice_for_ragged(usual.value), ()
@@ -151,6 +155,9 @@ def _smallest_set(failure: Failure, case: Case) -> list[Finding]:
     shrunk = failure.shrunk
     if shrunk is None or failure.culprits(case.record):
         return []
+    if shrunk.depends_on_chance:
+        message = "the same samples pass with other random numbers, so a random draw in collate_fn is at fault"
+        return [Finding("collate-fails-by-chance", "note", message)]
     if shrunk.any_sample_fails:
         if failure.loaded == 1:
             return []

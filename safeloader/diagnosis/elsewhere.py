@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 from ..evidence.failure import LOADING, Failure
 from ..evidence.frames import global_text
-from ..evidence.handles import handles_used_by
+from ..evidence.handles import Handle, handles_used_by
 from ..evidence.user_code import place
 from ..report import Finding
 from ..spawn.main_module import script_path
@@ -47,11 +48,8 @@ def inherited_handle(failure: Failure, case: Case, again: Replay) -> Verdict | N
         return Verdict("sample", summary, found)
     # Nothing could be tried for a stream's file or a library's connection, so those are only suspected.
     fine_here = again.verdict == "not-reproduced" and not (failure.stage == "collate_fn" and again.samples_match)
-    suspects = [
-        handle
-        for handle in (handles_used_by(job.dataset) if fine_here or job.is_stream else [])
-        if (job.is_stream and job.num_workers > 1 if handle.stream is not None else fine_here)
-    ]
+    handles = handles_used_by(job.dataset) if fine_here or job.is_stream else []
+    suspects = [handle for handle in handles if _may_explain(handle, failure, case)]
     if not suspects or (job.is_stream and job.options.recovers):
         return None
     message = "was opened before the workers were forked, so they all share it"
@@ -62,6 +60,14 @@ def inherited_handle(failure: Failure, case: Case, again: Replay) -> Verdict | N
     return Verdict("sample", summary, found)
 
 
+def _may_explain(handle: Handle, failure: Failure, case: Case) -> bool:
+    if handle.stream is not None:
+        return case.job.is_stream and case.job.num_workers > 1 and handle.is_named_while_loading
+    came_from_it = re.search(rf"(?m)^(  File .*)?{handle.kind}", failure.error.traceback)
+    line_uses_it = any(handle.field.rpartition(".")[2] in frame.source for frame in failure.frames[:1])
+    return not case.job.is_stream and bool(came_from_it or line_uses_it or handle.kind in ("video", "socket"))
+
+
 def index_out_of_range(failure: Failure, case: Case, again: Replay) -> Verdict | None:
     if (overrun := failure.overrun) is None:
         return None
@@ -70,12 +76,16 @@ def index_out_of_range(failure: Failure, case: Case, again: Replay) -> Verdict |
         message = f"index {overrun.index} is out of range: {length}"
         advice = "the sampler, or a Subset's indices, were made for a longer dataset"
         return Verdict.single("sample", Finding("index-out-of-range", "error", message, overrun.dataset, help=advice))
-    message = (
-        f"__len__ is too large: {length}, but index {overrun.index} reads "
-        f"{overrun.table}[{overrun.key}], which has only {overrun.length} items"
+    table = overrun.table
+    reads = f"index {overrun.index} reads {table}[{overrun.key}], which has only {overrun.length} items"
+    message = f"__len__ is too large: {length}, but {reads}"
+    advice = f"make __len__ agree with {table}, or restore the items that it lacks"
+    return Verdict.single(
+        "sample",
+        Finding(
+            "len-too-large", "error", message, table if table.startswith("dataset") else overrun.dataset, help=advice
+        ),
     )
-    advice = f"make __len__ agree with {overrun.table}, or restore the items that it lacks"
-    return Verdict.single("sample", Finding("len-too-large", "error", message, overrun.table, help=advice))
 
 
 def global_set_under_the_guard(failure: Failure, case: Case, again: Replay) -> Verdict | None:

@@ -10,8 +10,13 @@ from .case import Case, Verdict, verb
 from .code import brief
 from .replay import Replay
 
-_DAMAGED = re.compile(r"truncated|cannot identify image|broken data stream|corrupt|bad magic|not a \w+ file", re.I)
+_DAMAGED = re.compile(
+    r"truncated|cannot identify image|broken data stream|corrupt|bad magic|not a \w+ file"
+    r"|failed (to read all|reading zip|finding central)|No data left|Ran out of input",
+    re.I,
+)
 _NOTHING_THERE = re.compile(r"empty|zero|\b0\b|^IndexError|at least one", re.I)
+_MODE = re.compile(r"Image\((\w+),")
 _FIELD = re.compile(r"sample(?:\[[^\]]+\]|\.\w+)*(?= holds )")
 
 
@@ -29,8 +34,14 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
     else:
         code, fix = _cause(failure)
         message = f"{name} raised {brief(failure.error)}"
-        finding = Finding(code, "error", message, None, indices, fix or _what_to_do(case, again))
-    return Verdict("sample", finding.message, [finding, *_fate_of_the_stream(failure)], positions)
+        finding = Finding(code, "error", message, None, indices, fix or _colour_mode(again) or _what_to_do(case, again))
+    return Verdict("sample", finding.message, [finding, *_contents(failure), *_fate_of_the_stream(failure)], positions)
+
+
+def _contents(failure: Failure) -> list[Finding]:
+    fields = failure.samples[failure.raised[0]].fields[:6] if failure.raised[0] in failure.samples else ()
+    shown = [f"{f.field} is {f.type if f.shape is None else f'{f.dtype}{list(f.shape)}'}" for f in fields]
+    return [Finding("sample-fields", "note", ", ".join(shown))] if shown else []
 
 
 def _cause(failure: Failure) -> tuple[str, str | None]:
@@ -49,6 +60,18 @@ def _cause(failure: Failure) -> tuple[str, str | None]:
             if is_read and value.family == "none" and "NoneType" in failure.error.message:
                 return "sample-raised", f"`{name}` is None at {frame.place}; see where it gets its value"
     return "sample-raised", None
+
+
+def _colour_mode(again: Replay) -> str | None:
+    """The trace may show that this image is the odd one out."""
+    if len(again.traces) < 2:
+        return None
+    odd, usual = (
+        _MODE.findall(" ".join(step.output for step in trace.steps)) for trace in (again.traces[0], again.traces[-1])
+    )
+    if odd and usual and again.traces[-1].healthy and odd[-1] != usual[-1] == "RGB":
+        return f'this image has mode {odd[-1]} where a healthy one is RGB; call `.convert("RGB")` after opening it'
+    return None
 
 
 def _what_to_do(case: Case, again: Replay) -> str | None:

@@ -22,9 +22,10 @@ _KINDS = {
     ),
     "local-function": (
         "the local function {name}",
-        "move the function to the top level of a module, and bind its values with functools.partial",
+        "move the function to the top level of a module, and bind its values with "
+        "functools.partial; if a decorator made it, give that functools.wraps",
     ),
-    "local-class": ("of the local class {name}", "move the class to the top level of a module"),
+    "local-class": ("something of the local class {name}", "move the class to the top level of a module"),
     "missing-definition": (
         "{name}, which claims to be in the module {module}, but is not there",
         "pickle stores only the name: define or import it under that name in "
@@ -78,7 +79,7 @@ def what_it_is(fault: Unpicklable) -> str:
     text = _KINDS[fault.kind][0].format(**fault._asdict())
     defined = f" ({fault.defined_at})" if fault.defined_at else ""
     alike = f", as are {fault.count - 1:,} more like it" if fault.count > 1 else ""
-    return f"{fault.field} is {text}{defined}{alike}"
+    return f"{fault.field} {'holds' if fault.is_inside else 'is'} {text}{defined}{alike}"
 
 
 def finding_for(fault: Unpicklable, severity: str = "error") -> Finding:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ..evidence.copies import copy_sample, isolated
+from ..evidence.copies import copy_sample
 from ..evidence.failure import LOADING, Failure
 from ..evidence.handles import handles_used_by, undisturbed
+from ..evidence.isolation import isolated
 from ..evidence.origin import rows_of
 from ..evidence.random_state import RandomStreams
 from ..evidence.site import site_of
@@ -25,9 +26,12 @@ from ..fetching.steps import Steps
 from ..report import File, Trace
 from ..report.indices import plain_index
 from .case import Case
+from .code import brief
+from .deadline import interrupted_after
 from .tracing import Tracer, steps_of
 
 _MOST_TRACED = 10
+_SECONDS, _SLOWDOWN = 15.0, 10  # the time allowed: imports and caches may be cold here, and tracing is slow
 _TRANSFER = ("pickle", "unpickle", "pin_memory")
 
 
@@ -60,7 +64,9 @@ def replay(failure: Failure, case: Case) -> Replay:
             isolated(originals, rows_of(job.dataset, [*case.keys, *case.known_good])) as copies,
             undisturbed(handles_used_by(job.dataset), job.start_method == "fork"),
         ):
-            return _Rerun(failure, case, *copies).run()
+            notice = f"safeloader: still replaying a batch that raised {brief(failure.error)}"
+            with interrupted_after(_SECONDS + _SLOWDOWN * failure.seconds, notice):
+                return _Rerun(failure, case, *copies).run()
     except KeyboardInterrupt:
         return NOT_RUN._replace(was_interrupted=True)
 
@@ -114,7 +120,7 @@ class _Rerun:
             stops_early = failure.stage == "__getitem__" or (failure.raised and failure.loaded < len(keys))
             for position, key in enumerate(keys[: failure.raised[0] + 1] if stops_early else keys):
                 tracer = self._tracers.get(position)
-                with tracer.tracing() if tracer else contextlib.nullcontext():
+                with tracer or contextlib.nullcontext():
                     self._samples.append(self._source.read_one(key, position))
         if failure.stage in ("__getitem__", "__getitems__"):
             return
@@ -185,7 +191,7 @@ class _Rerun:
         return again._replace(traces=tuple(traces), files=own)
 
     def _trace_alone(self, key: Any, tracer: Tracer) -> bool:
-        with contextlib.suppress(Exception), tracer.tracing():
+        with contextlib.suppress(Exception), tracer:
             self._source.read_one(key, 0)
             return True
         return False

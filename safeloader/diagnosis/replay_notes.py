@@ -14,7 +14,7 @@ def replay_finding(failure: Failure, case: Case, again: Replay, verdict: Verdict
     job = case.job
     place = "in the main process" if job.num_workers else "on a second run"
     if again.was_interrupted:
-        return _note("not run to its end: it was interrupted")
+        return _note("not run to its end: it was interrupted, or took far longer than the first time")
     if again.verdict == "reproduced":
         return _note(f"reproduced {place}")
     if again.verdict == "different" and again.error is not None:

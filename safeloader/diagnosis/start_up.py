@@ -147,6 +147,6 @@ def _loading_failed(job: Job, failure: Failure) -> list[Finding]:
     with failure.gathering():
         fields += [holder.field for holder in search.holders_of(job.roots, is_the_one)] if module or owner else []
     findings = [Finding(code, "error", says, field, help=advice) for field in fields[:3] or [None]]
-    if module == "__main__" and search.cloudpickle_would_do(job):
+    if module == "__main__" and job.options.pickler == "pickle" and search.cloudpickle_takes(job.roots):
         findings.append(recommend_cloudpickle())
     return findings

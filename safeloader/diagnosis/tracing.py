@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Sequence
 from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
@@ -38,23 +39,26 @@ class Tracer:
     def __init__(self) -> None:
         self._rows: list[Row] = []
         self._variables: list[tuple[str, Any]] = []
-        self._calls = 0
+        self._calls = self._last_caller = 0
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        if sys.getprofile() is not None:  # a profiler that is running could not be put back
-            yield
-            return
-        sys.setprofile(self._on_event)
-        try:
-            yield
-        except BaseException as error:
+    def __enter__(self) -> None:
+        self._is_on = sys.getprofile() is None  # a profiler that is running could not be put back
+        if self._is_on:
+            sys.setprofile(self._on_event)
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if self._is_on:
             sys.setprofile(None)
-            self._mark_where_it_raised(error)
-            raise
-        finally:
-            sys.setprofile(None)
-            self._rows = [row for row in self._rows if row.frame is None]
+        unwound = {frame for frame, _ in traceback.walk_tb(error.__traceback__)} if error else set()
+        raised = {
+            "text": f"raises {clean(type(error).__name__)}",
+            "failed_to_read": isinstance(error, OSError | EOFError),
+        }
+        self._rows = [
+            row._replace(frame=None, **raised) if row.frame else row  # type: ignore[arg-type]
+            for row in self._rows
+            if row.frame is None or row.frame in unwound
+        ]
 
     @property
     def rows(self) -> list[Row]:
@@ -80,34 +84,19 @@ class Tracer:
             self._variables += [item for item in frame.f_locals.items() if describe(item[1]).family in ("text", "path")]
         where = clean(place(code.co_filename, code.co_firstlineno)) if is_user_file(code.co_filename) else None
         name = _name(frame)
+        if _holds_transforms(frame):
+            return
         if result is None:
             self._rows.append(Row(name, where, "", frame=frame))
-        elif (values := _arrays_in(result)) and not _holds_transforms(frame):
+        elif values := _arrays_in(result):
             row = Row(name, where, clean(", ".join(value.text for value in values), 70), values)
-            last = next((row for row in reversed(self._rows) if row.frame is None), None)
-            # A library wrapper often hands on what the call inside it has just returned.
-            if last is None or last.text != row.text or (last.name != name and (where or "." not in name)):
+            # A wrapper often hands on what the call inside it has just returned.
+            hands_on = self._last_caller == id(frame) and self._rows[-1].text == row.text
+            if not hands_on or (self._rows[-1].name != name and (where or "." not in name)):
                 self._rows.append(row)
+            self._last_caller = id(frame.f_back)
         if len(self._rows) > 50 * _MOST_ROWS:
             del self._rows[_MOST_ROWS:-_MOST_ROWS]
-
-    def _mark_where_it_raised(self, error: BaseException) -> None:
-        unwound, traceback = set(), error.__traceback__
-        while traceback is not None:
-            unwound.add(traceback.tb_frame)
-            traceback = traceback.tb_next
-        raising = [row for row in self._rows if row.frame in unwound]
-        # The transform says more than the library function deep inside it.
-        row = next((row for row in raising if row.place or "." not in row.name), raising[0] if raising else None)
-        if row is not None:
-            self._rows.append(
-                Row(
-                    row.name,
-                    row.place,
-                    f"raises {clean(type(error).__name__)}",
-                    failed_to_read=isinstance(error, OSError),
-                )
-            )
 
 
 def _is_worth_a_row(frame: FrameType) -> bool:
@@ -172,7 +161,7 @@ def _first_difference(rows: Sequence[Row], healthy: Sequence[Row]) -> int | None
             alone = own if alone is None else alone
         elif rows[own].text == healthy[other].text:
             # A step that handles another field, such as the label, does not even this one out.
-            if not run or _kinds(rows[run[-1][0]], 1) == _kinds(rows[own], 1):
+            if run and _is_picture_like(rows[run[-1][0]]) == _is_picture_like(rows[own]):
                 run = []
             alone = None
         else:
@@ -180,15 +169,15 @@ def _first_difference(rows: Sequence[Row], healthy: Sequence[Row]) -> int | None
             is_its_doing = alone is not None and not run and rows[own - 1].text == rows[own].text
             run.append((own - 1 if is_its_doing else own, in_kind))
             alone = None
-    if alone is not None and not rows[-1].values:
-        run.append((len(rows) - 1, False))
-    if rows and rows[-1].failed_to_read:
-        return len(rows) - 1
+    raising = next((number for number, row in enumerate(rows) if not row.values), None)
+    if raising is not None and (rows[raising].failed_to_read or not run or run[0][0] > raising):
+        return raising
     return next((number for number, in_kind in run if in_kind), run[0][0] if run else None)
 
 
-def _kinds(row: Row, detail: int = 5) -> list[tuple[Any, ...]]:
-    return [
-        (len(value.shape or ()) >= 2, value.dtype, len(value.shape or ()), value.empty, channels_of(value))[:detail]
-        for value in row.values[: 1 if detail == 1 else None]
-    ]
+def _is_picture_like(row: Row) -> bool:
+    return any(len(value.shape or ()) >= 2 for value in row.values[:1])
+
+
+def _kinds(row: Row) -> list[tuple[Any, ...]]:
+    return [(value.dtype, len(value.shape or ()), value.empty, channels_of(value)) for value in row.values]

@@ -11,7 +11,7 @@ from typing import Any
 from ..report import Error, File, Sample
 from ..report.indices import plain_index
 from . import exceptions
-from .files import files_among, files_in_tables
+from .files import files_among
 from .frames import Frame, Global, describe_frames, globals_read, live_frames, telling_frames
 from .misfit import Misfit, Record
 from .origin import locate
@@ -21,6 +21,7 @@ from .secrets import Secrets
 from .shortage import Shortage, shortage_behind
 from .shrink import Shrunk
 from .site import Site, site_of
+from .tables import files_in_tables
 from .unpicklable import Unpicklable
 from .values import Value, fields_of
 
@@ -40,6 +41,7 @@ class Failure:
     files: tuple[File, ...] = ()
     shortage: Shortage | None = None
     random_state: RandomState | None = None  # at the start of the batch
+    seconds: float = 0.0  # from the start of the batch
     stream_start: int | None = None  # the stream position of the batch's first sample
     # Positions are those in the batch.
     raised: tuple[int, ...] = ()
@@ -94,12 +96,14 @@ class Failure:
         return tuple(sorted(found))
 
 
-def describe_sample(dataset: Any, index: Any, sample: Any = NOT_LOADED, files: tuple[File, ...] = ()) -> Sample:
+def describe_sample(
+    dataset: Any, index: Any, sample: Any = NOT_LOADED, files: tuple[File, ...] = (), error: BaseException | None = None
+) -> Sample:
     origin = locate(dataset, index)
     return Sample(
         index=plain_index(index),
         inner_index=origin.index,
         origin=origin.text,
-        files=files or files_in_tables(origin),
+        files=files or files_in_tables(origin, error),
         fields=() if sample is NOT_LOADED else fields_of(sample),
     )

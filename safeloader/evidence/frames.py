@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
@@ -55,7 +56,9 @@ def telling_frames(frames: list[LiveFrame]) -> list[LiveFrame]:
     if users := [entry for entry in frames if is_user_file(entry[0].f_code.co_filename)]:
         return users
     packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
-    library = next((package for package in packages if package != "torch"), None)
+    library = next(
+        (package for package in packages if package != "torch" and package not in sys.stdlib_module_names), None
+    )
     return [entry for entry, package in zip(frames, packages, strict=True) if package == library]
 
 
@@ -158,6 +161,12 @@ def _describe_line(where: str, entries: list[LiveFrame], secrets: Secrets) -> Fr
     for name, value in _candidates(source, local_values, frame.f_globals):
         if name not in values:
             values[name] = describe(secrets.hide(value[:20_000]) if type(value) is str else value, name)
+            if (
+                type(value) in (tuple, list)
+                and 0 < len(value) <= 4
+                and all(type(item) is int and abs(item) < 1e9 for item in value)
+            ):
+                values[name] = values[name]._replace(text=str(value))
     telling = [(name, value) for name, value in values.items() if _is_telling(value)]
     on_the_line = {name for name, _ in _on_the_line(source, local_values, frame.f_globals)}
     telling.sort(key=lambda item: (item[0] not in on_the_line, not _stands_out(item[1])))
@@ -184,7 +193,7 @@ def _expressions_in(source: str) -> Iterator[str]:
 def _candidates(source: str, local_values: dict[str, Any], module: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield from _on_the_line(source, local_values, module)
     for name, value in list(local_values.items())[:100]:
-        if name.isidentifier() and not name.startswith("__") and name not in ("self", "_"):
+        if name.isidentifier() and not name.startswith("__") and name not in ("self", "_", "args", "kwargs"):
             yield name, value
 
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import stat
-import sys
 from collections.abc import Iterable, Iterator
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from .inventory import inventory
+from .module_state import globals_of, names_used_while_loading, user_classes
 from .structure import attributes_of
-from .user_code import is_user_class
 
 # By package and class, so that no library is imported just to recognise it.
 _KINDS = {
@@ -40,6 +39,7 @@ class Handle(NamedTuple):
     field: str
     kind: str
     stream: Any  # the readable file whose offset forked workers share, if there is one
+    is_named_while_loading: bool
 
 
 def handle_kind(value: Any) -> str | None:
@@ -54,10 +54,12 @@ def handle_kind(value: Any) -> str | None:
 def handles_used_by(dataset: Any) -> list[Handle]:
     """Those that it holds, and the open files at the top level of its module or in its class."""
     objects = list(inventory({"dataset": dataset}))
-    for cls in {type(value) for _, value in objects if is_user_class(type(value))}:
-        module = vars(sys.modules[cls.__module__])
-        objects += [(f"{cls.__name__}.{name}", value) for name, value in vars(cls).items() if not callable(value)]
-        objects += [(name, module[name]) for name in sorted(_names_used_in(cls) & module.keys())]
+    used: set[str] = set()
+    for cls in user_classes(objects):
+        module, names = globals_of(cls), names_used_while_loading(cls)
+        used |= names
+        objects += [(f"{cls.__name__}.{name}", vars(cls)[name]) for name in sorted(names & vars(cls).keys())]
+        objects += [(name, module[name]) for name in sorted(names & module.keys())]
     handles: list[Handle] = []
     for field, value in objects:
         kind = handle_kind(value)
@@ -65,16 +67,8 @@ def handles_used_by(dataset: Any) -> list[Handle]:
             continue
         stream = _readable_file(value) if kind in ("file", "archive") else None
         if kind and (stream is not None or kind not in ("file", "archive")):
-            handles.append(Handle(field, kind, stream))
+            handles.append(Handle(field, kind, stream, not used or not used.isdisjoint(re.findall(r"\w+", field)[-1:])))
     return handles
-
-
-def _names_used_in(cls: type) -> set[str]:
-    module = vars(sys.modules[cls.__module__])
-    methods = [member for member in vars(cls).values() if type(member) is FunctionType]
-    names = {name for method in methods for name in method.__code__.co_names}
-    helpers = [module[name] for name in names if type(module.get(name)) is FunctionType]
-    return names.union(*(helper.__code__.co_names for helper in helpers))
 
 
 def _readable_file(value: Any) -> Any:

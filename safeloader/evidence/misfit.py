@@ -20,6 +20,15 @@ class Record(NamedTuple):
     batches: int = 0
     samples: int = 0
 
+    @property
+    def agreements(self) -> int:
+        """Samples that fitted a neighbour."""
+        return self.samples - self.batches
+
+    @property
+    def is_settled(self) -> bool:
+        return self.agreements >= _SETTLED
+
 
 class Group(NamedTuple):
     label: str
@@ -49,13 +58,22 @@ class Misfit(NamedTuple):
         odd, size = len(self.minority), self.size
         if self.alone:
             # A custom collate_fn may fail on any last batch of one.
-            may_be_the_size = self.aspect == "unknown" and odd == size and record.samples > record.batches
+            may_be_the_size = self.aspect == "unknown" and odd == size and record.agreements > 0
             return 2 * odd <= size or (record.batches > 0 and not may_be_the_size)
         if 2 * odd >= size:
             return False
-        if self.aspect not in SIZE_ASPECTS or record.samples - record.batches >= _SETTLED or self._is_channels():
+        if self.aspect not in SIZE_ASPECTS or record.is_settled or self._is_channels():
             return True
+        if self._is_a_small_count() and record.agreements + size - odd < _SETTLED - 1:
+            return False
         return odd <= max(1, size // 8) or (odd <= size // 4 and len(self.odd_groups) <= 2)
+
+    def _is_a_small_count(self) -> bool:
+        """Most images hold one or two objects, so a few samples agree on that by chance."""
+        usual = self.groups[0].value
+        rows = usual.shape[0] if usual.shape and len(usual.shape) > 1 else None
+        is_by_rows = len({(group.value.shape or ())[1:] for group in self.groups}) == 1
+        return self.aspect != "empty" and ((rows in (1, 2) and is_by_rows) or usual.length == 1)
 
     def _is_channels(self) -> bool:
         return all(channels_of(group.value) for group in self.groups) and (

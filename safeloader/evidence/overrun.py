@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import operator
+import re
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .exceptions import message_of
 from .frames import MISSING, LiveFrame, look_up, source_line
 from .origin import Origin
 
@@ -37,21 +41,47 @@ def find_overrun(error: BaseException, frames: list[LiveFrame], origin: Origin) 
     claimed = len(origin.dataset)
     if index >= claimed:
         return Overrun(origin.expression, claimed, index) if isinstance(error, IndexError) else None
-    for frame, line in frames[-1:]:
-        namespace = {**frame.f_globals, **frame.f_locals}
-        for table, subscript in _subscripts(source_line(frame, line)):
-            reached, container = look_up(table, namespace)
-            key = _evaluate(subscript, namespace)
-            names = [node.id for node in ast.walk(subscript) if isinstance(node, ast.Name)]
-            follows_index = any(_integer(namespace.get(name)) == index for name in names)
-            # A local list belongs to one sample, and a dict's keys need not be dense.
-            is_a_table = reached == table and (table.startswith("self.") or table not in frame.f_locals)
-            if is_a_table and follows_index and key is not None and isinstance(error, IndexError):
-                length = len(container) if hasattr(type(container), "__len__") else None
-                if length is not None and key >= length:
-                    field = origin.expression + table.removeprefix("self") if table.startswith("self.") else table
-                    return Overrun(origin.expression, claimed, index, field, length, key)
+    if not frames or not isinstance(error, IndexError):
+        return None
+    frame, line = frames[-1]
+    namespace = {**frame.f_globals, **frame.f_locals}
+    given = {name for name in _parameters(frame.f_code) if _is_or_holds(namespace.get(name), index)}
+    for table, subscript in _subscripts(source_line(frame, line)):
+        if given.isdisjoint(node.id for node in ast.walk(subscript) if isinstance(node, ast.Name)):
+            continue
+        is_a_name = isinstance(subscript, ast.Name)
+        key = index if is_a_name else _evaluate(subscript, namespace)
+        length = _length_of(table, namespace, error, key)
+        if length is not None and key is not None and key >= length:
+            field = origin.expression + table[table.index(".") :] if _is_on(origin.dataset, table, namespace) else table
+            return Overrun(origin.expression, claimed, index, field, length, key)
     return None
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    """A comprehension has its function's as free variables."""
+    return (*code.co_varnames[: code.co_argcount], *code.co_freevars)
+
+
+def _is_or_holds(value: Any, index: int) -> bool:
+    return index in map(_integer, value) if type(value) is list else _integer(value) == index
+
+
+def _is_on(dataset: Any, table: str, namespace: dict[str, Any]) -> bool:
+    return "." in table and namespace.get(table.partition(".")[0]) is dataset
+
+
+def _length_of(table: str, namespace: dict[str, Any], error: BaseException, key: int | None) -> int | None:
+    """From the table itself, or, where it is gone or out of reach, from a library's message about this key."""
+    reached, container = look_up(table, namespace)
+    if reached == table and container is not MISSING:
+        with contextlib.suppress(Exception):
+            return len(container)
+    found = re.search(
+        rf"index {key} is out of bounds for .* size (\d+)|Index \({key}\) out of range for \(0-(\d+)\)",
+        message_of(error),
+    )
+    return None if found is None else int(found[1]) if found[1] else int(found[2]) + 1
 
 
 @functools.lru_cache(maxsize=256)

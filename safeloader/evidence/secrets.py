@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from itertools import islice
 from types import FrameType
 from typing import Any
 
-from ..report.sanitize import MASK, is_secret_name
+from ..report.sanitize import MASK, is_secret
 from .structure import attributes_of
+from .user_code import is_user_class
 
 _SHORTEST = 6  # hiding shorter text would riddle the report with masks
+_LONGEST = 10_000
 _MOST_ENTRIES = 60
+_SETTINGS = re.compile("Namespace|Config|Settings|Credentials")
 
 
 class Secrets:
@@ -29,8 +33,11 @@ class Secrets:
 
     def _learn(self, named: dict[Any, Any], depth: int) -> None:
         for name, value in islice(named.items(), _MOST_ENTRIES):
-            if type(value) is str:
-                if len(value) >= _SHORTEST and type(name) is str and is_secret_name(name):
-                    self._values.add(value)
-            elif depth and (type(value) is dict or name == "self"):
-                self._learn(value if type(value) is dict else attributes_of(value), depth - 1)
+            if type(value) in (str, bytes):
+                if _SHORTEST <= len(value) <= _LONGEST and type(name) is str:
+                    text = value if type(value) is str else value.decode("latin-1")
+                    self._values.update([text] if is_secret(name, text) else [])
+            elif depth and type(value) is dict:
+                self._learn(value, depth - 1)
+            elif depth and (name == "self" or _SETTINGS.search(type(value).__name__) or is_user_class(type(value))):
+                self._learn(attributes_of(value), depth - 1)

@@ -21,6 +21,7 @@ class Shrunk(NamedTuple):
     smallest: tuple[int, ...]  # positions that fail together, none of which can be left out
     misfits: tuple[Misfit, ...] = ()
     any_sample_fails: bool = False
+    depends_on_chance: bool = False  # the same samples pass with other random numbers
 
 
 class OutOfTime(Exception):
@@ -81,7 +82,9 @@ class _Search:
             return self._everyone_fails()
         misfits: list[Misfit] = []
         smallest: list[int] = []
-        if unsound := sorted(set(everyone) - set(sound)):
+        # A collate_fn that filters samples out fails on a batch of nothing else, but they do no harm.
+        alone = sorted(set(everyone) - set(sound))
+        if unsound := [p for p in alone if not (self._passes([sound[0], p]) and self._passes([p, sound[0]]))]:
             smallest = [next((p for p in unsound if self._trials.fails_alike(self._batch([p]))), unsound[0])]
             if self._passes([sound[0]] * len(everyone)):
                 misfits += explain_difference(self._samples, unsound, sound, self._cures_alone, alone=True)
@@ -109,10 +112,11 @@ class _Search:
         return []
 
     def _everyone_fails(self) -> Shrunk:
+        if any(self._trials.passes(self._samples, rewind=False) for _ in range(8)):
+            return Shrunk((0,), depends_on_chance=True)
         lone = len(self._samples) == 1
-        if lone and not any(self._trials.passes(self._samples, rewind=False) for _ in range(8)):
-            return Shrunk((0,), explain_difference(self._samples, [0], [], self._cures_alone, alone=True), True)
-        return Shrunk((0,), any_sample_fails=True)
+        misfits = explain_difference(self._samples, [0], [], self._cures_alone, alone=True) if lone else ()
+        return Shrunk((0,), misfits, any_sample_fails=True)
 
     def _minimize(self, positions: list[int]) -> list[int]:
         """Drop ever smaller runs of samples for as long as the rest still fails."""

@@ -22,7 +22,7 @@ from ..report.sanitize import clean
 from .exceptions import message_of
 from .handles import handle_kind
 from .structure import attribute_step, attributes_of, key_step
-from .user_code import place
+from .user_code import is_user_file, place
 
 Reducers = Mapping[type, Callable[[Any], Any]]
 # An object, the entry that holds it, and how to spell the step between them. Paths are spelled
@@ -42,6 +42,7 @@ class Unpicklable(NamedTuple):
     defined_at: str | None
     reason: str
     module: str | None = None
+    is_inside: bool = False  # no expression reaches it, so `field` is what holds it
     count: int = 1  # type: ignore[assignment]  # alike objects, of which `field` reaches the first
 
 
@@ -51,8 +52,8 @@ def find_unpicklable(
     is_exempt: Callable[[Any], bool] = lambda value: False,
     refuse_definition: Callable[[Any], str | None] = lambda definition: None,
     by_value: Callable[[Any], list[tuple[str, Any]]] | None = None,
-) -> list[tuple[Unpicklable, set[int]]]:
-    """Each distinct fault, with the ids of its objects. Moves no tensor and opens no descriptor.
+) -> list[tuple[Unpicklable, dict[int, Any]]]:
+    """Each distinct fault, with its objects by id. Moves no tensor and opens no descriptor.
 
     `refuse_definition` may name a fault in a class or function that pickle itself accepts.
     `by_value` lists the contents of one that cannot be imported, for a pickler that sends those.
@@ -90,7 +91,7 @@ class _Search:
         self._seen: dict[int, Any] = {}  # holds each object, so that no id is used twice
         self._is_plain: dict[type, bool] = {}
         self._definition_faults: dict[int, str | None] = {}
-        self.faults: dict[Any, tuple[Unpicklable, set[int]]] = {}
+        self.faults: dict[Any, tuple[Unpicklable, dict[int, Any]]] = {}
 
     def run(self, roots: dict[str, Any]) -> None:
         pending, seen, is_plain, all_atoms = self._pending, self._seen, self._is_plain, _ATOMS.issuperset
@@ -194,6 +195,8 @@ class _Search:
     def _definition_fault(self, definition: Any) -> str | None:
         if self._is_exempt(definition):
             return None
+        if getattr(definition, "__name__", "") == "<lambda>":
+            return "lambda"
         try:
             if (reducer := self._reducers.get(type(definition))) is not None:
                 reducer(definition)  # a metaclass registered with copyreg
@@ -201,8 +204,6 @@ class _Search:
             pickle.dumps(definition)
         except Exception:
             name = getattr(definition, "__qualname__", "")
-            if name.endswith("<lambda>"):
-                return "lambda"
             if "<locals>" in name:
                 return "local-class" if isinstance(definition, type) else "local-function"
             module = sys.modules.get(getattr(definition, "__module__", ""))
@@ -218,9 +219,10 @@ class _Search:
         if key not in self.faults:
             name = getattr(definition if definition is not None else type(value), "__qualname__", type(value).__name__)
             module = getattr(definition, "__module__", None)
-            fault = Unpicklable(_path(entry), kind, clean(name), defined_at(source), clean(reason), module)
-            self.faults[key] = fault, set()
-        self.faults[key][1].add(id(value))
+            is_inside = not entry[2](entry[3])
+            fault = Unpicklable(_path(entry), kind, clean(name), defined_at(source), clean(reason), module, is_inside)
+            self.faults[key] = fault, {}
+        self.faults[key][1][id(value)] = value
 
 
 def _no_step(key: Any) -> str:
@@ -231,7 +233,7 @@ def _row_free_steps(entry: Entry) -> Iterator[Any]:
     while entry[1] is not None:
         holder = entry[1][0]
         is_row = isinstance(holder, list | tuple | dict | set | np.ndarray) and len(holder) > 8
-        yield None if is_row else entry[2](entry[3])
+        yield None if is_row else (entry[2], entry[3])
         entry = entry[1]
     yield entry[3]
 
@@ -249,6 +251,7 @@ def _class_line(cls: type) -> str | None:
     with contextlib.suppress(Exception):
         return place(inspect.getsourcefile(cls) or "", inspect.getsourcelines(cls)[1])
     methods = [member.__code__ for member in vars(cls).values() if isinstance(member, FunctionType)]
+    methods = [code for code in methods if is_user_file(code.co_filename) and code.co_filename != "<string>"]
     return place(methods[0].co_filename, methods[0].co_firstlineno) if methods else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Sized
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from ..report import Field
-from ..report.sanitize import MASK, clean, is_secret_name
+from ..report.sanitize import MASK, clean, is_secret
 from .structure import container_family, parts_of
 
 ARRAYS = ("tensor", "array", "image")
@@ -49,7 +50,7 @@ def describe(value: Any, name: str = "") -> Value:
         described = _describe(value, type_name)
     except Exception:
         return Value("other", type_name, type_name)
-    if described.family == "text" and is_secret_name(name):
+    if described.family == "text" and is_secret(re.split(r"[.\[]", name)[-1].strip("]'\""), described.text.strip("'")):
         return described._replace(text=MASK)
     return described
 

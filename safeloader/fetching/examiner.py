@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from ..evidence.columns import compare_columns
-from ..evidence.copies import isolated
 from ..evidence.failure import LOADING, NOT_LOADED, Failure, describe_sample
 from ..evidence.frames import live_frames, telling_frames
 from ..evidence.handles import Handle, handles_used_by, undisturbed
+from ..evidence.isolation import isolated
 from ..evidence.misfit import Misfit, grouped
 from ..evidence.origin import locate, rows_of
 from ..evidence.overrun import find_overrun
@@ -36,10 +36,11 @@ _BISECTION_SECONDS = 10.0
 class Attempt:
     """How far one batch has got."""
 
-    __slots__ = ("data", "first", "given", "keys", "noted", "samples", "stream_start")
+    __slots__ = ("began", "data", "first", "given", "keys", "noted", "samples", "stream_start")
 
     def __init__(self, noted: tuple[Any, ...] | None, first: int = 0) -> None:
         self.noted, self.first = noted, first  # the random state, and the position at which it was noted
+        self.began = time.perf_counter()
         self.keys: Any = []  # dataset indices, or positions in a stream
         self.samples: list[Any] = []
         self.stream_start: int | None = None
@@ -74,7 +75,9 @@ class Examiner:
         position = self._steps.position
         stage, at = STAGES[position[STAGE]], position[SAMPLE] if at is None else at
         position[STAGE] = DIAGNOSIS
+        seconds = time.perf_counter() - attempt.began
         failure = Failure.of(error, stage)
+        failure.seconds = seconds
         failure.stream_start, failure.loaded = attempt.stream_start, len(attempt.samples)
         with failure.gathering():
             if attempt.noted is not None:
@@ -94,7 +97,7 @@ class Examiner:
     def _files_that_were_the_cause(self, failure: Failure, attempt: Attempt) -> tuple[str, ...]:
         """The inherited files that the samples read, if all goes well once no other worker moves their offset."""
         keys = attempt.keys[attempt.first : failure.raised[0] + 1 if failure.raised else None]
-        steps = Steps(self._steps.collate_fn, self._steps.validate, self._steps.batched, unshared())
+        steps = self._steps.unrecorded()
         dataset = self._source.dataset
         with contextlib.suppress(Exception), self._random.rewound(failure.random_state):
             with isolated([dataset], rows_of(dataset, keys)) as (twin,), undisturbed(self._inherited, True) as read:
@@ -110,14 +113,26 @@ class Examiner:
         if at < 0 and failure.stage == "__getitems__":
             with self._spare_source(attempt.keys) as source, self._random.rewound(failure.random_state):
                 failure.raised = _bisect(source, attempt.keys)
+        if failure.stage == "validate":
+            failure.raised += self._also_invalid(attempt.samples, at + 1)
         for position in failure.raised[:_MOST_DESCRIBED]:
             in_hand = attempt.samples[position] if position < len(attempt.samples) else self.in_hand
             sample = in_hand if failure.stage == "validate" else NOT_LOADED
             files = failure.files if len(failure.raised) == 1 and failure.stage not in ("validate", "unpickle") else ()
-            failure.samples[position] = self._describe(attempt, position, sample, files)
+            failure.samples[position] = self._describe(attempt, position, sample, files, error)
         if failure.raised and failure.stage in ("__getitem__", "__getitems__"):
             origin = locate(self._source.dataset, attempt.keys[failure.raised[0]])
             failure.overrun = find_overrun(error, telling_frames(live_frames(error)), origin)
+
+    def _also_invalid(self, samples: list[Any], start: int) -> tuple[int, ...]:
+        steps, invalid = self._steps.unrecorded(), []
+        with self._random.rewound() if start < len(samples) else contextlib.nullcontext():
+            for position in range(start, len(samples)):
+                try:
+                    steps.check([samples[position]])
+                except Exception:
+                    invalid.append(position)
+        return tuple(invalid)
 
     def _examine_collation(self, failure: Failure, attempt: Attempt) -> None:
         samples: Sequence[Any] = attempt.samples
@@ -165,7 +180,7 @@ class Examiner:
         for position, sample in enumerate(attempt.samples):
             for fault, identities in search("sample", sample):
                 # Stacking a tensor makes another, but passes its autograd graph on.
-                if identities & culpable or (fault.kind == "graph-tensor" and in_batch):
+                if identities.keys() & culpable or (fault.kind == "graph-tensor" and in_batch):
                     holders.setdefault(fault._replace(count=1), []).append(position)
         failure.unpicklable = tuple(holders or [fault for fault, _ in in_batch])[:_MOST_DESCRIBED]
         everyone = dict.fromkeys(range(len(attempt.samples)), describe(None))
@@ -181,9 +196,11 @@ class Examiner:
         for position in odd[:_MOST_DESCRIBED] + usual[:1]:
             failure.samples[position] = self._describe(attempt, position, samples[position])
 
-    def _describe(self, attempt: Attempt, position: int, sample: Any, files: tuple[File, ...] = ()) -> Sample:
+    def _describe(
+        self, attempt: Attempt, position: int, sample: Any, files: tuple[File, ...] = (), error: Exception | None = None
+    ) -> Sample:
         if attempt.stream_start is None:
-            return describe_sample(self._source.dataset, attempt.keys[position], sample, files)
+            return describe_sample(self._source.dataset, attempt.keys[position], sample, files, error)
         fields = () if sample is NOT_LOADED else fields_of(sample)
         return Sample(None, position=attempt.keys[position], files=files, fields=fields)
 

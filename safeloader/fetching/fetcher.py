@@ -69,7 +69,7 @@ class Fetcher:
     def _fetch(self, index: Any, attempt: Attempt) -> Batch | StreamEnd:
         source, steps, samples = self.source, self.steps, attempt.samples
         keys = attempt.keys = keys_of(index, steps.batched)
-        times = [time.perf_counter()]
+        times = [attempt.began]
         if isinstance(source, StreamSource):
             start = attempt.stream_start = source.begin_batch()
             attempt.keys = range(start, start + len(keys))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .position import COLLATE, NO_SAMPLE, SAMPLE, STAGE, VALIDATE, Position
+from .position import COLLATE, NO_SAMPLE, SAMPLE, STAGE, VALIDATE, Position, unshared
 
 
 class Steps:
@@ -20,6 +20,10 @@ class Steps:
         self.batched = batched
         self.position = position
         self.collates_by_default = collate_fn is torch.utils.data.default_collate
+
+    def unrecorded(self) -> Steps:
+        """For experiments, which must not move the position record."""
+        return Steps(self.collate_fn, self.validate, self.batched, unshared())
 
     def check(self, samples: Sequence[Any], first: int = 0) -> None:
         if self.validate is None:

@@ -23,6 +23,8 @@ def plain_index(index: Any, depth: int = 0) -> Any:
             if isinstance(index, tuple | list):
                 items = [plain_index(item, depth + 1) for item in index]
                 return items if isinstance(index, list) else tuple(items)
+            if type(index) is dict:
+                return {plain_index(key, depth + 1): plain_index(item, depth + 1) for key, item in index.items()}
             if isinstance(index, np.generic | np.ndarray) or type(index).__name__ == "Tensor":
                 return plain_index(index.tolist(), depth + 1)
         return operator.index(index) if hasattr(index, "__index__") else clean(repr(index))

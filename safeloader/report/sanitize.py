@@ -10,22 +10,30 @@ _SECRET_WORDS = (
     r"passw(?:or)?d|passphrase|pwd|secret|token|credentials?|auth|authorization|cookie|signature"
     r"|(?:api|access|account|private|secret|session|license)[_-]?key"
 )
-_SECRET_NAME = re.compile(rf"(?:(?<![a-z])(?:{_SECRET_WORDS}|secrets|pass)|password)(?![a-z])")
+_SECRET_NAME = re.compile(
+    rf"(?:(?<![a-z])(?:{_SECRET_WORDS}|secrets|pass)|password|secret|(?<=[a-z]{2})token)(?![a-z])"
+)
+# These may hold a word or a lookup key as well, so the value decides.
+_DOUBTFUL_NAME = re.compile(r"_key(?:_id)?$")
+_PLAIN_WORD = re.compile(r"(?!.*(?i:secret|passw|token))\W{0,2}[^\W\d_][a-z]{0,14}\W?|.{0,4}")
+_RANDOM_LOOKING = re.compile(
+    r"(?=.*\d)(?=.*[A-Za-z])(?:[A-Za-z]{1,8}[-_]){0,3}[A-Za-z0-9+/=_-]*?[A-Za-z0-9+/=]{16}[\w+/=-]*"
+)
 _NAME_OF_SOMETHING_ELSE = re.compile(
-    r"_(?:path|file|dir|type|ids?|name)$|(?:^|_)(?:pad|bos|eos|unk|sep|cls|mask)_token$"
+    r"_(?:path|file|dir|type|name)$|token_ids?$|(?:^|_)(?:pad|bos|eos|unk|sep|cls|mask)_token$"
 )
 _SECRETS_IN_TEXT = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(://[^\s/:@]{0,200}:)[^\s/]{1,2000}(?=@)",
+        r"(://[^\s/:@]{0,200}:)(?!\d{1,5}/)[^\s'\"]{1,2000}(?=@)",
         r"(://)[^\s/:@]{1,2000}(?=@)",
         r"([?&;](?:key|sig|code|[\w-]{0,40}?(?:" + _SECRET_WORDS + r"))=)[^\s&;'\"]+",
-        r"(\bbearer\s+)[\w.~+/=-]{8,}",
+        r"(\bbearer\s+|authorization['\"]?:\s*['\"]?(?:basic|token)\s+)[\w.~+/=-]{8,}",
         r"((?:passw(?:or)?d|pwd|secret|_token|(?:api|access|account|secret)[_-]?key)=)[^\s&;,'\"()]+",
         r"((?:passw(?:or)?d|secret|_token|(?:api|access|secret)[_-]?key)['\"]?\s?[=:]\s?['\"])[^'\"\n]+",
     )
 ]
-_MAY_HOLD_A_SECRET = re.compile(r"://|=|:\s?['\"]|bearer", re.IGNORECASE)
+_MAY_HOLD_A_SECRET = re.compile(r"://|=|:\s?['\"]|bearer|authorization", re.IGNORECASE)
 # Controls, format characters (bidirectional overrides among them), lone surrogates, line separators.
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
@@ -35,6 +43,15 @@ def is_secret_name(name: str) -> bool:
     """Whether a variable or key of this name is likely to hold a credential."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _NAME_OF_SOMETHING_ELSE.search(words)
+
+
+def is_secret(name: str, value: str) -> bool:
+    if name == "token":
+        return not _PLAIN_WORD.fullmatch(value)
+    if is_secret_name(name):
+        return True
+    is_doubtful = _DOUBTFUL_NAME.search(name.lower())
+    return bool(is_doubtful and ((name.isupper() and len(value) >= 8) or _RANDOM_LOOKING.fullmatch(value[:200])))
 
 
 def mask(text: str) -> str:

@@ -18,8 +18,8 @@ Block = tuple[str, list[str]]
 
 _WIDTH = 108
 _MOST_SAMPLES = 4
-_MOST_FINDINGS = 10
-_MOST_FINDING_LINES = 22
+_MOST_FINDINGS = 12
+_MOST_FINDING_LINES = 15
 _MOST_STEPS = 9
 _LABELS = {"frame": "line", "stack": "stack", "replay": "replay"}
 
@@ -52,7 +52,7 @@ def _blocks(report: Report) -> Iterator[Block]:
             yield label, body
     if hidden := findings[len(shown) :]:
         names = ", ".join(dict.fromkeys(finding.field or finding.code for finding in hidden))
-        yield "more", [f"{words.count(len(hidden), 'finding')} in report.findings: {shorten(names, 200)}"]
+        yield "more", _wrap(f"{words.count(len(hidden), 'finding')} in report.findings: {shorten(names, 700)}")
     replays = [finding for finding in report.findings if finding.code == "replay"]
     yield "replay", [line for finding in replays for line in _wrap(finding.message)] + _trace(report.trace)
     for advice in dict.fromkeys(finding.help for finding in shown + replays if finding.help):

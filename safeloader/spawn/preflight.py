@@ -67,15 +67,15 @@ def _for_spawn(lock: Any) -> Any:
 
 def explain_refusal(job: Job, error: Exception, severity: str = "error") -> Report:
     failure = Failure.of(error, "startup")
-    faults = []
+    faults = search.Faults([], False)
     with failure.gathering():
         faults = search.faults_in(job.roots, job.options.pickler)
-    return pickling.diagnose(job, faults, failure, search.cloudpickle_would_do(job), severity)
+    return pickling.diagnose(job, faults.found, failure, faults.cloudpickle_would_do, severity)
 
 
 def explain_unloadable(job: Job, severity: str = "error") -> Report | None:
     faults = search.faults_in(job.roots, job.options.pickler)
-    return pickling.diagnose(job, faults, None, search.cloudpickle_would_do(job), severity) if faults else None
+    return pickling.diagnose(job, faults.found, None, faults.cloudpickle_would_do, severity) if faults.found else None
 
 
 def _warn_if_it_would_not_pickle(job: Job, cargo: Any, announcer: Announcer) -> None:

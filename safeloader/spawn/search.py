@@ -5,20 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from itertools import islice
 from multiprocessing import synchronize
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..evidence.unpicklable import Unpicklable, find_unpicklable
-from ..job import Job
 from . import payload
 from .main_module import why_a_worker_lacks
 
+_MOST_TRIED = 2000
 
-def faults_in(roots: dict[str, Any], pickler: str) -> list[Unpicklable]:
-    if pickler == "pickle":
-        return _search(roots, pickler, payload.is_set_aside, why_a_worker_lacks)
-    return _search(roots, pickler, payload.is_set_aside, lambda definition: None)
+
+class Faults(NamedTuple):
+    found: list[Unpicklable]
+    cloudpickle_would_do: bool
+
+
+def faults_in(roots: dict[str, Any], pickler: str) -> Faults:
+    refuse = why_a_worker_lacks if pickler == "pickle" else lambda definition: None
+    found = _search_with_objects(roots, pickler, payload.is_set_aside, refuse)
+    # The search has shown that everything else pickles, and a large dataset is slow to pickle again.
+    objects = [list(islice(objects.values(), _MOST_TRIED)) for _, objects in found]
+    return Faults([fault for fault, _ in found], pickler == "pickle" and bool(found) and cloudpickle_takes(objects))
 
 
 def holders_of(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[Unpicklable]:
@@ -40,21 +49,23 @@ def is_fork_only(value: Any) -> bool:
     return os.name == "posix" and issubclass(type(value), synchronize.SemLock) and value._semlock.name is None
 
 
-def cloudpickle_would_do(job: Job) -> bool:
-    if job.options.pickler == "pickle":
-        with contextlib.suppress(Exception, payload.NeedsARealProcess):
-            payload.pack(job.roots, "cloudpickle")
-            return True
+def cloudpickle_takes(value: Any) -> bool:
+    with contextlib.suppress(Exception, payload.NeedsARealProcess):
+        payload.pack(value, "cloudpickle")
+        return True
     return False
 
 
-def _search(
+def _search(roots: dict[str, Any], *rules: Any) -> list[Unpicklable]:
+    return [fault for fault, _ in _search_with_objects(roots, *rules)]
+
+
+def _search_with_objects(
     roots: dict[str, Any], pickler: str, is_exempt: Callable[[Any], bool], refuse: Callable[[Any], str | None]
-) -> list[Unpicklable]:
+) -> list[tuple[Unpicklable, dict[int, Any]]]:
     by_value = _contents_sent_by_value if pickler == "cloudpickle" else None
     with contextlib.suppress(payload.NeedsARealProcess), payload.as_if_starting():
-        found = find_unpicklable(roots, payload.reducers_for(pickler), is_exempt, refuse, by_value)
-        return [fault for fault, _ in found]
+        return find_unpicklable(roots, payload.reducers_for(pickler), is_exempt, refuse, by_value)
     return []
 
 

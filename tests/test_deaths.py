@@ -1,0 +1,256 @@
+"""Dead workers: a table of fault x stage x start method, and what is left afterwards."""
+
+import functools
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from support import (
+    QUICKEST,
+    START_METHODS,
+    WINDOWS,
+    Acting,
+    Items,
+    Once,
+    codes,
+    eventually,
+    failure_of,
+    hang,
+    kill_self,
+    live_children,
+    needs_fork,
+    posix_only,
+    report_for,
+    run_epoch,
+    segfault,
+    start_python,
+    workers,
+    write_script,
+)
+from torch.utils.data import IterableDataset
+
+from safeloader import SafeLoader, SafeLoaderError, machine, report_of
+
+FAULTS = {
+    "segfault": (segfault, "ACCESS_VIOLATION" if WINDOWS else "SIGSEGV"),
+    "abort": (os.abort, "bort" if WINDOWS else "SIGABRT"),
+    "kill": (kill_self, "code" if WINDOWS else "SIGKILL"),
+    "sys.exit": (functools.partial(sys.exit, 0), "sys.exit(0)"),
+    "os._exit": (functools.partial(os._exit, 0), "exited with code 0"),
+}
+STAGES = ["__getitem__", "__getitems__", "validate", "collate_fn", "pickle", "worker_init_fn"]
+TABLE = [(fault, stage, "fork") for fault in FAULTS for stage in STAGES if "fork" in START_METHODS]
+# Starting these is slow, so each fault meets one stage.
+TABLE += [
+    (fault, STAGES[(number + shift) % len(STAGES)], method)
+    for shift, method in enumerate(sorted(set(START_METHODS) - {"fork"}, reverse=True))
+    for number, fault in enumerate([*FAULTS, "segfault"])
+]
+
+
+class Trap:
+    """The dataset, and each function of the loader. It springs on sample 9, in one stage."""
+
+    def __init__(self, fault, stage):
+        self.fault, self.stage = fault, stage
+
+    def spring(self, stage, samples=(9,)):
+        if stage == self.stage and 9 in samples:
+            FAULTS[self.fault][0]()
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        self.spring("__getitem__", [index])
+        return index
+
+    def validate(self, sample):
+        self.spring("validate", [sample])
+
+    def collate(self, samples):
+        self.spring("collate_fn", samples)
+        return Outgoing(self, samples)
+
+    def init(self, worker_id):
+        self.spring("worker_init_fn")
+
+
+class BulkTrap(Trap):
+    def __getitems__(self, indices):
+        self.spring("__getitems__", indices)
+        return list(indices)
+
+
+class Outgoing:
+    def __init__(self, trap, samples):
+        self.trap, self.samples = trap, samples
+
+    def __reduce__(self):
+        self.trap.spring("pickle", self.samples)
+        return list, (self.samples,)
+
+
+def trapped(fault, stage, **options):
+    trap = (BulkTrap if stage == "__getitems__" else Trap)(fault, stage)
+    return SafeLoader(trap, 4, collate_fn=trap.collate, validate=trap.validate, worker_init_fn=trap.init, **options)
+
+
+@pytest.mark.parametrize(("fault", "stage", "method"), TABLE)
+def test_a_death_is_raised_after_the_good_batches_and_names_its_sample(fault, stage, method):
+    delivered = []
+    with pytest.raises(SafeLoaderError, match=r"DataLoader worker \(pid \d+\)") as caught:
+        for batch in trapped(fault, stage, **workers(2 if method == "fork" else 1, method)):
+            delivered += batch
+    report = report_of(caught.value)
+    assert (report.kind, report.where.stage) == ("crash", stage) and FAULTS[fault][1] in report.summary
+    if stage == "worker_init_fn":
+        assert (delivered, report.indices) == ([], ())
+    else:
+        assert (delivered, report.indices, report.replay) == (list(range(8)), (9,), "reproduced")
+    assert fault in ("kill", "os._exit") or "in spring" in str(report)
+
+
+@pytest.mark.parametrize("stage", STAGES[:-1])
+def test_a_crash_in_any_stage_can_be_skipped(stage):
+    loader = trapped("segfault", stage, on_error="skip", **workers(1))
+    batches, _ = run_epoch(loader)
+    assert [index for batch in batches for index in batch] == [index for index in range(24) if index != 9]
+    assert [report.indices for report in loader.failures] == [(9,)]
+
+
+def test_a_kill_that_does_not_repeat_blames_no_sample_and_is_not_out_of_memory(tmp_path):
+    report = report_for(Acting(8, {5: Once(tmp_path / "once", kill_self)}), SafeLoaderError, **workers(1))
+    assert (report.indices, report.replay, report.findings[0].indices) == ((), "not-reproduced", (5,))
+    assert "out of memory" not in str(report)
+
+
+@posix_only
+def test_out_of_memory_is_said_on_the_kernels_count(tmp_path, monkeypatch):
+    (tmp_path / "memory.events").write_text("oom 0\noom_kill 0\n")
+    monkeypatch.setattr(machine, "_cgroup_folders", lambda: (tmp_path,))
+    iterator = iter(SafeLoader(Acting(2, {0: hang}), replay=False, **workers(1)))
+    (tmp_path / "memory.events").write_text("oom 1\noom_kill 1\n")
+    iterator._workers[0].kill()
+    assert "out-of-memory" in codes(failure_of(iterator, SafeLoaderError)[1])
+
+
+def test_a_death_is_never_raised_in_the_training_step_and_next_goes_on():
+    iterator = iter(SafeLoader(Acting(5, {1: segfault}), replay=False, **workers(1)))
+    assert next(iterator).item() == 0
+    assert eventually(lambda: not iterator._workers[0].is_alive())
+    time.sleep(0.2)
+    assert failure_of(iterator, SafeLoaderError)[1].indices == (1,)
+    assert [batch.item() for batch in iterator] == [2, 3, 4]
+
+
+def large(index):
+    return segfault() if index == 2 else torch.full((200_000,), float(index))
+
+
+@posix_only
+def test_large_batches_outlive_the_worker_that_sent_them():
+    iterator = iter(SafeLoader(Items(4, make=large), prefetch_factor=3, **workers(1)))
+    assert eventually(lambda: not iterator._workers[0].is_alive())
+    assert [next(iterator).mean().item() for _ in range(2)] == [0, 1]
+    failure_of(iterator, SafeLoaderError)
+
+
+def die_in_mid_write():
+    import gc
+
+    from safeloader.workers.channel import Channel
+
+    if os.fork() == 0:  # a grandchild holds the channel open
+        time.sleep(4)
+        os._exit(0)
+    for channel in gc.get_objects():
+        if type(channel).__name__ == "_Child" and isinstance(channel._launch.channel, Channel):
+            channel._launch.channel._socket.send(b"half a header")
+    os._exit(3)
+
+
+@needs_fork
+def test_a_torn_message_and_a_grandchild_block_nothing():
+    report = report_for(
+        Acting(8, {3: die_in_mid_write}), SafeLoaderError, replay=False, timeout=3, **workers(2, "fork")
+    )
+    assert (report.kind, report.indices) == ("crash", (3,))
+
+
+class Crashing(IterableDataset):
+    def __iter__(self):
+        yield from range(5)
+        segfault()
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_stream_that_crashes_raises_with_its_position(on_error):
+    assert (
+        "position 5" in report_for(Crashing(), SafeLoaderError, batch_size=2, on_error=on_error, **workers(1)).summary
+    )
+
+
+def test_a_persistent_worker_killed_between_epochs_raises_once():
+    loader = SafeLoader(Items(4), persistent_workers=True, **workers(1))
+    list(loader)
+    loader._iterator._workers[0].kill()
+    assert failure_of(loader, SafeLoaderError)[1].indices == ()
+    assert len(list(loader)) == 4
+
+
+@needs_fork
+def test_no_descriptor_or_shared_memory_is_left():
+    def held():
+        live_children()
+        return psutil.Process().num_fds()
+
+    list(SafeLoader(Items(2, make=large), **workers()))
+    before = held()
+    report_for(Items(9, make=large), SafeLoaderError, **workers())
+    next(iter(SafeLoader(Items(2, make=large), **workers())))
+    assert held() <= before
+
+
+ORPHANING = """
+    from safeloader import SafeLoader
+    from support import Acting, hang, workers
+
+    if __name__ == "__main__":
+        iterator = iter(SafeLoader(Acting(9, {2: hang}), **workers(2, METHOD)))
+        next(iterator), next(iterator)
+        print(*(worker.pid for worker in iterator._workers), flush=True)
+        next(iterator)
+"""
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_killed_parent_leaves_no_worker(tmp_path, method):
+    with start_python(tmp_path, write_script(tmp_path, ORPHANING.replace("METHOD", repr(method)))) as parent:
+        pids = list(map(int, parent.stdout.readline().split()))
+        parent.kill()
+        assert len(pids) == 2 and eventually(lambda: all(map(has_ended, pids)))
+
+
+@posix_only
+def test_ctrl_c_is_a_plain_keyboard_interrupt(tmp_path):
+    script = write_script(tmp_path, ORPHANING.replace("METHOD", repr(QUICKEST)))
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    with start_python(tmp_path, script, start_new_session=True, preexec_fn=restore) as parent:
+        pids = list(map(int, parent.stdout.readline().split()))
+        os.killpg(parent.pid, signal.SIGINT)
+        output = parent.communicate(timeout=30)[0]
+    assert (
+        output.rstrip().endswith("KeyboardInterrupt") and output.count("Traceback") == 1 and all(map(has_ended, pids))
+    )

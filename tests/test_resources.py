@@ -1,0 +1,95 @@
+"""Shared memory, descriptors and memory, with limits that are really reached."""
+
+import dataclasses
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+from support import Acting, Items, needs_fork, posix_only, read_log, run_epoch, run_script, workers, write_script
+from test_stalls import pause
+
+from safeloader import SafeLoader, machine
+
+KEEPING = """
+    import resource, sys, torch
+    from safeloader import SafeLoader
+    from support import Items, workers
+
+    def make(index):
+        return torch.zeros(int(sys.argv[1]))
+
+    if __name__ == "__main__":
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        print("kept", len(list(SafeLoader(Items(int(sys.argv[2]), make=make), log="log.jsonl", **workers()))))
+"""
+
+
+@posix_only
+def test_keeping_thousands_of_small_batches_needs_no_descriptors(tmp_path):
+    assert run_script(tmp_path, KEEPING, 100, 3000) == (0, "kept 3000\n")
+
+
+@posix_only
+def test_running_out_of_descriptors(tmp_path):
+    status, output = run_script(tmp_path, KEEPING, 100_000, 300)
+    assert status == 1 and "the limit is 128" in output and "ulimit -n" in output and "diagnosis" not in output, output
+
+
+def in_a_small_mount(*command, **options):
+    mount = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"'
+    return subprocess.run(
+        ["unshare", "-rm", "sh", "-c", mount, "sh", *command], capture_output=True, text=True, timeout=120, **options
+    )
+
+
+def test_a_full_shared_memory_mount(tmp_path):
+    if not shutil.which("unshare") or in_a_small_mount("true").returncode:
+        pytest.skip("cannot mount a small /dev/shm here")
+    script = write_script(tmp_path, f"import sys; sys.path[:0] = {sys.path!r}\n" + textwrap.dedent(KEEPING))
+    result = in_a_small_mount("sh", "-c", f"'{sys.executable}' {script} 3000000 4; ls /dev/shm", cwd=tmp_path)
+    (report,) = read_log(tmp_path / "log.jsonl")
+    assert (report["kind"], report["indices"]) == ("resources", []) and result.stdout == ""
+    assert "8.4 MB" in result.stderr and "--shm-size" in result.stderr and "a batch needs 12 MB" in result.stderr
+
+
+class Hoarding(Items):
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return sum(map(len, self.names))  # touches each string, so fork copies them
+
+
+@needs_fork
+@pytest.mark.parametrize(
+    ("names", "available", "warns"), [(1_500_000, 1, True), (1_500_000, 50, False), (20_000, 1, False)]
+)
+def test_it_warns_when_memory_is_nearly_gone_and_workers_have_grown(monkeypatch, names, available, warns):
+    monkeypatch.setattr(machine, "memory", lambda: machine.Memory(100 * 10**9, available * 10**9))
+    dataset = Hoarding(12)
+    dataset.names = [f"image {number}" for number in range(names)]
+    _, warned = run_epoch(SafeLoader(dataset, **workers(1, "fork")))
+    assert len(warned) == warns and all("dataset.names" in text for text in warned)
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    for name, text in {
+        "memory.limit_in_bytes": "1000",
+        "memory.usage_in_bytes": "900",
+        "memory.stat": "total_inactive_file 50",
+    }.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_cgroup_folders", lambda: (tmp_path,))
+    assert machine.memory() == (1000, 150, "container memory")
+
+
+def test_stats(mode):
+    loader = SafeLoader(Acting(16, {5: pause(0.4), 6: pause(0.2)}), batch_size=4, **mode)
+    assert "no batch" in str(loader.stats())
+    list(loader)
+    stats = loader.stats()
+    assert [slow.index for slow in stats.slowest[:2]] == [5, 6] and stats.batches == 4 and 0 < stats.waiting <= 1
+    assert [size > 0 for size in stats.worker_memory] == [True] * bool(mode) and "sample 5 (" in str(stats)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        stats.batches = 0

@@ -1,0 +1,191 @@
+"""What cannot be sent to a spawned worker is named before any worker exists."""
+
+import functools
+import multiprocessing
+import sqlite3
+import threading
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import Items, codes, failure_of, finding, needs_fork, posix_only, report_for, run_epoch, workers
+from torch.utils.data import DataLoader
+
+from safeloader import SafeLoader, machine
+
+SPAWN = workers(1, "spawn")
+
+
+def holding(**attributes):
+    dataset = Items(4)
+    vars(dataset).update(attributes)
+    return dataset
+
+
+def faults(report):
+    return {found.field: found.code for found in report.findings if found.field}
+
+
+class Slotted:
+    __slots__ = ("inner",)
+
+
+def test_every_distinct_fault_is_named_with_its_path_and_a_fix(tmp_path):
+    class Local:
+        pass
+
+    def local(sample):
+        pass
+
+    slotted, namespace = Slotted(), {"__name__": "support"}
+    slotted.inner = threading.RLock()
+    exec("def ghost(): pass", namespace)
+    with open(tmp_path / "file", "w") as file:
+        dataset = holding(
+            steps=[abs, SimpleNamespace(function=lambda: 0)],
+            partial=functools.partial(map, local),
+            groups=defaultdict(lambda: 0),
+            table={"a": Local()},
+            objects=np.array([1, (n for n in [])], dtype=object),
+            keys={}.keys(),
+            file=file,
+            database=sqlite3.connect(":memory:"),
+            slotted=slotted,
+            ghost=namespace["ghost"],
+        )
+        dataset.itself = dataset
+        loader = SafeLoader(dataset, collate_fn=lambda x: x, worker_init_fn=lambda x: x, validate=lambda x: x, **SPAWN)
+        _, report = failure_of(loader)
+        dataset.database.close()
+    assert faults(report) == {
+        "dataset.steps[1].function": "unpicklable-lambda",
+        "dataset.partial.args[0]": "unpicklable-local-function",
+        "dataset.groups.default_factory": "unpicklable-lambda",
+        "dataset.table['a']": "unpicklable-local-class",
+        "dataset.objects[1]": "unpicklable-generator",
+        "dataset.keys": "unpicklable-dict-view",
+        "dataset.file": "unpicklable-file",
+        "dataset.database": "unpicklable-sqlite",
+        "dataset.slotted.inner": "unpicklable-lock",
+        "dataset.ghost": "unpicklable-missing-definition",
+        **dict.fromkeys(["collate_fn", "worker_init_fn", "validate"], "unpicklable-lambda"),
+    }
+    assert all(found.help for found in report.findings) and "cloudpickle" not in str(report)
+    assert "test_spawn_pickling.py:" in finding(report, "unpicklable-local-class").message
+    assert report.kind == "startup" and not multiprocessing.active_children()
+
+
+def test_h5py_and_lmdb(tmp_path):
+    h5py, lmdb = pytest.importorskip("h5py"), pytest.importorskip("lmdb")
+    with h5py.File(tmp_path / "a.h5", "w") as file, lmdb.open(str(tmp_path / "db")) as database:
+        report = report_for(holding(file=file, database=database), TypeError, **SPAWN)
+    assert faults(report) == {"dataset.file": "unpicklable-h5py", "dataset.database": "unpicklable-lmdb"}
+
+
+def test_one_object_among_many_and_many_alike():
+    rows = [SimpleNamespace(number=number, tags=[number]) for number in range(100_000)]
+    rows[77_777].tags.append(threading.Lock())
+    report = report_for(holding(rows=rows, makers=[lambda: 0 for _ in range(500)]), **SPAWN)
+    assert list(faults(report)) == ["dataset.makers[0]", "dataset.rows[77777].tags[1]"]
+    assert "499 more" in str(report)
+
+
+class Careful(Items):
+    pickled = 0
+
+    def __getstate__(self):
+        Careful.pickled += 1
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __getitem__(self, index):
+        with self.reads.get_lock():
+            self.reads.value += 1
+        self.seen[index] = 1
+        self.said.put(index)
+        return index
+
+
+@pytest.mark.parametrize("pickler", ["pickle", "cloudpickle"])
+def test_a_healthy_dataset_is_pickled_once_and_what_is_shared_stays_shared(pickler):
+    context, dataset, Careful.pickled = multiprocessing.get_context("spawn"), Careful(4), 0
+    vars(dataset).update(
+        lock=threading.Lock(), reads=context.Value("i"), seen=torch.zeros(4), said=context.SimpleQueue()
+    )
+    assert len(list(SafeLoader(dataset, pickler=pickler, **workers(2, context)))) == 4
+    assert (Careful.pickled, dataset.reads.value, dataset.seen.tolist()) == (1, 4, [1] * 4)
+    assert sorted(dataset.said.get() for _ in range(4)) == [0, 1, 2, 3]
+
+
+def test_getstate_is_honoured_in_the_search():
+    dataset = Careful(4)
+    vars(dataset).update(lock=threading.Lock(), step=lambda: 0)
+    assert list(faults(report_for(dataset, **SPAWN))) == ["dataset.step"]
+
+
+@needs_fork
+def test_under_fork_it_checks_only_when_asked_and_moves_nothing():
+    dataset = holding(step=lambda: 0, table=torch.zeros(9))
+    assert run_epoch(SafeLoader(dataset, **workers(1, "fork")))[1] == []
+    batches, warned = run_epoch(SafeLoader(dataset, check_spawn=True, **workers(1, "fork")))
+    assert len(batches) == 4 and len(warned) == 1 and "dataset.step" in warned[0] and not dataset.table.is_shared()
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+@posix_only
+def test_check_spawn_false_fails_as_dataloader_does():
+    with pytest.raises(Exception) as stock:
+        list(DataLoader(holding(step=lambda: 0), **SPAWN))
+    with pytest.raises(stock.type) as ours:
+        list(SafeLoader(holding(step=lambda: 0), check_spawn=False, **SPAWN))
+    assert not hasattr(ours.value, "__notes__") or "safeloader" not in str(ours.value.__notes__)
+
+
+def test_cloudpickle_is_recommended_only_where_it_works(tmp_path):
+    assert "cloudpickle-works" in codes(report_for(holding(step=lambda: 0), **SPAWN))
+    lock = threading.Lock()
+    assert "cloudpickle" not in str(report_for(holding(step=lambda: lock), **SPAWN))
+
+
+def test_cloudpickle_sends_local_classes_both_ways_and_leaves_ours_alone():
+    class Point:
+        made = 0
+
+        def __init__(self):
+            Point.made += 1
+
+    class Refused(Exception):
+        code = 7
+
+    def make(index):
+        if index == 1:
+            raise Refused
+        return Point()
+
+    method = Point.__init__
+    iterator = iter(
+        SafeLoader(Items(2, make=make), collate_fn=lambda x: x, pickler="cloudpickle", replay=False, **SPAWN)
+    )
+    assert type(next(iterator)[0]) is Point and Point.made == 0 and Point.__init__ is method
+    assert failure_of(iterator, Refused)[1].indices == (1,)
+
+
+def test_cloudpickle_still_reports_an_open_file(tmp_path):
+    (tmp_path / "file").write_text("text")
+    with open(tmp_path / "file") as file:
+        report = report_for(holding(read=lambda: file), pickler="cloudpickle", **SPAWN)
+    assert faults(report) == {"dataset.read.__closure__[0].cell_contents": "unpicklable-file"}
+
+
+def test_it_warns_when_the_workers_will_not_fit(monkeypatch):
+    monkeypatch.setattr(machine, "room_for_processes", lambda: machine.Memory(10**9, 200_000_000))
+    batches, warned = run_epoch(SafeLoader(Items(2), **workers(2, "spawn")))
+    assert len(batches) == 2 and len(warned) == 1 and "1 worker would fit" in warned[0]
+
+
+def test_a_psutil_that_raises_stops_nothing(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", None)
+    monkeypatch.setattr(psutil, "Process", None)
+    assert len(list(SafeLoader(Items(2), **workers(1)))) == 2

@@ -1,0 +1,114 @@
+"""Stuck workers."""
+
+import functools
+import re
+import threading
+import time
+
+import pytest
+from support import (
+    PATIENCE,
+    WINDOWS,
+    Acting,
+    codes,
+    failure_of,
+    hang,
+    needs_fork,
+    read_log,
+    report_for,
+    run_epoch,
+    workers,
+)
+
+from safeloader import SafeLoader, SafeLoaderError
+
+
+def spin():
+    while True:
+        pass
+
+
+def hold_the_gil():
+    re.match("(a+)+b", "a" * 60)
+
+
+def pause(seconds):
+    return functools.partial(time.sleep, seconds)
+
+
+def warmed_up(loader):
+    """Past the start of a spawned worker, which may itself take longer than the limit under test."""
+    iterator = iter(loader)
+    deadline = time.monotonic() + 60 * PATIENCE
+    while not iterator._supervisor.pool.hub.inbox.qsize() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return iterator
+
+
+@pytest.mark.parametrize(("act", "state"), [(hang, "blocked"), (spin, "computing"), (hold_the_gil, "computing")])
+def test_timeout_names_the_sample_the_line_and_the_state(act, state):
+    error, report = failure_of(
+        warmed_up(SafeLoader(Acting(8, {5: act}), 2, timeout=1.5, **workers(1))), SafeLoaderError
+    )
+    assert str(error).startswith("DataLoader timed out after 1.5 seconds")
+    assert (report.kind, report.indices) == ("stall", (5,)) and f"in {act.__name__}" in str(report)
+    assert state in str(report)
+
+
+def test_a_stall_warns_once_and_loading_goes_on(tmp_path):
+    loader = SafeLoader(Acting(6, {3: pause(2.5)}), stall_warning=0.7, log=tmp_path / "log", **workers(1))
+    batches, warned = run_epoch(warmed_up(loader))
+    assert len(batches) == 6 and len(warned) == 1 and "sample 3" in warned[0]
+    assert [report["kind"] for report in read_log(tmp_path / "log")] == ["stall"]
+
+
+def test_time_in_the_trainer_is_no_stall():
+    for _ in warmed_up(SafeLoader(Acting(2, {}), stall_warning=0.5, sample_timeout=0.5, **workers(1))):
+        time.sleep(1)
+
+
+def test_a_slow_batch_of_quick_samples_blames_nobody():
+    dataset = Acting(41, dict.fromkeys(range(1, 41), pause(0.06)))
+    loader = SafeLoader(dataset, batch_sampler=[[0], list(range(1, 41))], timeout=1.5, sample_timeout=1, **workers(1))
+    report = failure_of(warmed_up(loader), SafeLoaderError)[1]
+    assert report.indices == () and "slow-batch" in codes(report)
+
+
+@pytest.mark.parametrize("act", [hang, hold_the_gil])
+def test_sample_timeout(act):
+    report = report_for(Acting(8, {5: act}), SafeLoaderError, batch_size=2, sample_timeout=1 + WINDOWS, **workers(1))
+    assert (report.indices, codes(report)[0]) == ((5,), "sample-timeout") and f"in {act.__name__}" in str(report)
+
+
+LOCK = threading.Lock()
+
+
+def take_the_lock():
+    with LOCK:
+        pass
+
+
+@needs_fork
+def test_a_fork_deadlock_is_pointed_out():
+    with LOCK:
+        iterator = iter(SafeLoader(Acting(2, {0: take_the_lock}), timeout=1, **workers(1, "fork")))
+    report = failure_of(iterator, SafeLoaderError)[1]
+    assert report.indices == () and "fork-deadlock" in codes(report)
+
+
+def debug():
+    import bdb
+
+    class Prompt(bdb.Bdb):
+        def user_line(self, frame):
+            self.set_continue()
+            time.sleep(2.5)
+
+        user_opcode = user_line
+
+    Prompt().set_trace()
+    return
+
+
+def test_a_worker_in_a_debugger_is_no_stall():
+    assert len(list(warmed_up(SafeLoader(Acting(2, {1: debug}), stall_warning=1, sample_timeout=1, **workers(1))))) == 2
