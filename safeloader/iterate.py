@@ -40,7 +40,7 @@ def make_iterator(loader: DataLoader[Any], options: Options, history: Any) -> An
         if not loader.num_workers:
             return MainProcessIterator(loader, InProcess(job, history))
         loader.check_worker_number_rationality()
-        return WorkerIterator(loader, Supervisor(job, history, loader.timeout))
+        return WorkerIterator(loader, Supervisor(job, history))
     except Exception as error:
         drop_machinery(error)
         raise error

@@ -23,6 +23,7 @@ class Job(NamedTuple):
     drop_last: bool
     num_workers: int
     prefetch_factor: int
+    timeout: float
     context: Any
     options: Options
     is_rehearsal: bool = False  # for check_spawn, whose worker must share nothing with the user's objects
@@ -39,6 +40,7 @@ class Job(NamedTuple):
             loader.drop_last,
             loader.num_workers,
             loader.prefetch_factor or 0,
+            loader.timeout,
             context,
             options,
         )

@@ -1,10 +1,11 @@
+import gc
 import inspect
 import multiprocessing
 import threading
 
 import pytest
 import torch
-from support import live_children, workers
+from support import workers
 from torch.utils.data import _utils
 
 
@@ -12,8 +13,14 @@ from torch.utils.data import _utils
 def nothing_is_left_behind(monkeypatch):
     monkeypatch.delenv("SAFELOADER_LOG", raising=False)
     yield
-    assert not multiprocessing.active_children() or not live_children()
-    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("safeloader")]
+    if leftovers():
+        gc.collect()
+    assert not leftovers()
+
+
+def leftovers():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("safeloader")]
+    return multiprocessing.active_children() + threads
 
 
 @pytest.fixture(params=[0, 1], ids=["no workers", "a worker"])

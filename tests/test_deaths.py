@@ -195,6 +195,16 @@ def test_a_stream_that_crashes_raises_with_its_position(on_error):
     )
 
 
+@pytest.mark.parametrize("how", ["terminate", "kill"])
+def test_a_worker_ended_by_its_parent_is_replaced_and_nothing_is_lost(how):
+    loader = SafeLoader(Items(6), on_error="skip", **workers(1))
+    iterator = iter(loader)
+    next(iterator)
+    getattr(iterator._workers[0], how)()
+    assert [batch.item() for batch in run_epoch(iterator)[0]] == [1, 2, 3, 4, 5]
+    assert [(report.indices, codes(report)[0]) for report in loader.failures] == [((), "worker-killed")]
+
+
 def test_a_persistent_worker_killed_between_epochs_raises_once():
     loader = SafeLoader(Items(4), persistent_workers=True, **workers(1))
     list(loader)
@@ -218,10 +228,11 @@ def test_no_descriptor_or_shared_memory_is_left():
 
 ORPHANING = """
     from safeloader import SafeLoader
-    from support import Acting, hang, workers
+    from support import Acting, workers
+    from test_stalls import hang, hold_the_gil
 
     if __name__ == "__main__":
-        iterator = iter(SafeLoader(Acting(9, {2: hang}), **workers(2, METHOD)))
+        iterator = iter(SafeLoader(Acting(9, {2: ACT}), **workers(2, METHOD)))
         next(iterator), next(iterator)
         print(*(worker.pid for worker in iterator._workers), flush=True)
         next(iterator)
@@ -237,7 +248,15 @@ def has_ended(pid):
 
 @pytest.mark.parametrize("method", START_METHODS)
 def test_a_killed_parent_leaves_no_worker(tmp_path, method):
-    with start_python(tmp_path, write_script(tmp_path, ORPHANING.replace("METHOD", repr(method)))) as parent:
+    with start_python(
+        tmp_path,
+        write_script(
+            tmp_path,
+            ORPHANING.replace("METHOD", repr(method)).replace(
+                "ACT", "hang" if sys.platform == "darwin" else "hold_the_gil"
+            ),
+        ),
+    ) as parent:
         pids = list(map(int, parent.stdout.readline().split()))
         parent.kill()
         assert len(pids) == 2 and eventually(lambda: all(map(has_ended, pids)))
@@ -245,7 +264,7 @@ def test_a_killed_parent_leaves_no_worker(tmp_path, method):
 
 @posix_only
 def test_ctrl_c_is_a_plain_keyboard_interrupt(tmp_path):
-    script = write_script(tmp_path, ORPHANING.replace("METHOD", repr(QUICKEST)))
+    script = write_script(tmp_path, ORPHANING.replace("METHOD", repr(QUICKEST)).replace("ACT", "hang"))
     restore = functools.partial(signal.signal, signal.SIGINT, signal.default_int_handler)
     with start_python(tmp_path, script, start_new_session=True, preexec_fn=restore) as parent:
         pids = list(map(int, parent.stdout.readline().split()))

@@ -208,7 +208,7 @@ def test_cuda_in_a_forked_worker_blames_no_sample():
 
 class Relative(Arrays):
     def __getitem__(self, index):
-        path, mask_path = self.names[index], f"{self.root}/{index}_mask.png"
+        path, mask_path = self.names[index], f"{self.root}/{index}_mask.png"  # noqa: F841
         np.fromfile(self.root / path)
         return int("label")
 

@@ -4,6 +4,7 @@ import math
 import random
 import threading
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support import (
     failure_of,
     hang,
     kill_self,
+    needs_fork,
     needs_torchrun,
     read_log,
     report_for,
@@ -105,6 +107,30 @@ def test_a_misfit_is_dropped_but_a_ragged_field_raises(mode):
     assert [len(batch) for batch in SafeLoader(samples, 8, on_error="skip", **mode)] == [7, 8]
     ragged = [torch.ones(index + 1) for index in range(8)]
     assert "ragged-field" in codes(report_for(ragged, RuntimeError, batch_size=8, on_error="skip", **mode))
+
+
+@pytest.mark.parametrize(("size", "odd"), [(4, [40, 41, 42]), (2, [41])])
+def test_earlier_batches_decide_where_most_or_half_of_a_batch_is_odd(size, odd, mode):
+    samples = [torch.ones(1 if index in odd else 3, 8, 8) for index in range(48)]
+    loader = SafeLoader(samples, size, on_error="skip", **mode)
+    assert {batch.shape[1] for batch in loader} == {3} and [list(report.indices) for report in loader.failures] == [odd]
+
+
+def test_another_sample_shows_whether_a_first_batch_that_fails_whole_is_at_fault(mode):
+    loader = SafeLoader([None, 1, 2], on_error="skip", **mode)
+    assert len(list(loader)) == 3 and [report.indices for report in loader.failures] == [(0,)]
+    assert report_for([None] * 9, TypeError, on_error="skip", **mode).indices == ()
+
+
+@needs_fork
+def test_it_stops_when_every_sample_crashes():
+    dataset = Acting(99, dict.fromkeys(range(99), segfault))
+    assert "nothing-loads" in codes(report_for(dataset, SafeLoaderError, on_error="skip", **workers(1)))
+
+
+def test_a_crash_that_a_retry_mends_is_still_warned_of(tmp_path):
+    batches, warned = run_epoch(SafeLoader(Acting(2, {1: Once(tmp_path / "once", segfault)}), retries=1, **workers(1)))
+    assert len(batches) == 2 and len(warned) == 1
 
 
 def test_replacements_are_seeded_spread_and_draw_on_no_stream_of_the_users(mode):
@@ -232,7 +258,8 @@ class Parsed(IterableDataset):
     def __iter__(self):
         lines = ["0", "1", "x", "3", "nan", "5", "6", "7", "y"]
         numbers = (float(line) for line in lines)
-        return {"object": map(float, lines), "generator": numbers, "wrapped": map(abs, numbers)}[self.how]
+        dead = {"generator": numbers, "wrapped": map(abs, numbers), "sharded": islice(map(float, lines), 0, None, 1)}
+        return dead.get(self.how) or map(float, islice(lines, 99))
 
 
 @pytest.mark.parametrize(
@@ -244,7 +271,7 @@ def test_a_stream_that_can_go_on(on_error, expected, mode):
     assert [report.samples[0].position for report in loader.failures] == [2, 4, 8]
 
 
-@pytest.mark.parametrize("how", ["generator", "wrapped"])
+@pytest.mark.parametrize("how", ["generator", "wrapped", "sharded"])
 def test_a_dead_generator_raises_and_says_why(how):
     assert "generator-dead" in codes(report_for(Parsed(how), ValueError, batch_size=2, on_error="skip"))
 

@@ -127,8 +127,8 @@ def test_a_log_that_cannot_be_written_warns_once(tmp_path):
 
 
 def look_up(index):
-    for token in ["zebras"]:
-        return {}[token]
+    token = "zebras"
+    return {}[token]
 
 
 def test_a_word_called_token_is_no_credential():

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import re
 import sys
 
 import pytest
@@ -48,8 +49,8 @@ def test_a_missing_guard_with_a_large_dataset(tmp_path):
 
 @pytest.mark.skipif("forkserver" not in START_METHODS, reason="needs forkserver")
 def test_a_missing_guard_under_forkserver(tmp_path):
-    run_script(tmp_path, HEAD + "\n    train(Items(4), 'forkserver')\n")
-    assert [report["findings"][0]["code"] for report in read_log(tmp_path / "log.jsonl")] == ["missing-main-guard"]
+    report, _ = only_report(tmp_path, "\n    train(Items(4), 'forkserver')\n")
+    assert report["findings"][0]["code"] == "missing-main-guard"
 
 
 def test_a_guard_spelled_another_way_is_no_fault(tmp_path):
@@ -197,7 +198,7 @@ def test_check_spawn_gives_sizes_and_changes_nothing():
     loader = SafeLoader(dataset, shuffle=True, num_workers=3)
     before = torch.get_rng_state(), random.getstate()
     report = check_spawn(loader)
-    assert report.ok and "dataset.paths  1.1 MB" in str(report) and "3 workers need" in str(report)
+    assert report.ok and re.search(r"dataset.paths +1.1 MB", str(report)) and "3 workers need" in str(report)
     assert not dataset.table.is_shared() and torch.get_rng_state().equal(before[0]) and random.getstate() == before[1]
 
 

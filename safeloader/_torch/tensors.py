@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -56,13 +57,16 @@ def pin(batch: Any, device: str | None) -> Any:
     return _utils.pin_memory.pin_memory(batch, device)
 
 
-def collate_small_batches_privately(limit: int) -> None:
+def collate_small_batches_privately(limit: int, note_large: Callable[[int], None]) -> None:
     """In a worker, default_collate stacks into new shared memory, which is wasted on what travels inline."""
     handlers, stock = _utils.collate.default_collate_fn_map, _utils.collate.collate_tensor_fn
 
     def collate_tensors(batch: Any, **options: Any) -> Any:
         first = batch[0]
-        if is_ordinary(first) and first.nbytes * len(batch) <= limit:
+        size = first.nbytes * len(batch) if is_ordinary(first) else None
+        if size is not None and size > limit:
+            note_large(size)
+        elif size is not None:
             try:
                 # `out` keeps a worker's rule that the first sample sets the dtype.
                 return torch.stack(batch, 0, out=first.new_empty((len(batch), *first.shape)))

@@ -74,6 +74,11 @@ class Epoch:
     def note_end_of_stream(self, task: Task, end: StreamEnd) -> None:
         if self.recovery is not None:
             self.recovery.settle(task, end)
+        if end.right_after is not None:
+            warn(
+                f"safeloader: the stream ended right after it raised at position {end.right_after}. "
+                "Unless that was its last item, its iterator did not survive the error and the rest was lost."
+            )
         if end.cut_short is not None:
             self.announcer.warn(with_lost_batches(self._diagnose(task, Failed(end.cut_short)).report, None))
 

@@ -69,9 +69,14 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
         is_custom = failure.shrunk is not None
         does = (
             verb(blamed, "makes", "make") + " collate_fn fail"
-            if is_custom and ranked[0].alone
+            if is_custom and (not ranked or ranked[0].alone)
             else (verb(blamed, "does not fit the rest of its batch", "do not fit the rest of their batch"))
         )
+        if ranked and 2 * len(blamed) >= ranked[0].size and not ranked[0].alone:
+            does = verb(blamed, "does", "do") + " not fit the samples of earlier batches"
+        findings = findings or [
+            Finding("fails-to-collate", "error", f"{case.name(blamed)} {does}", indices=case.indices(blamed))
+        ]
         return Verdict("collate", f"{case.name(blamed)} {does}", findings, blamed)
     if ranked and ranked[0].field:
         return Verdict("collate", findings[0].message.partition("\n")[0], findings)

@@ -95,7 +95,7 @@ def _is_guilty(death: Death, case: Case, retrial: Retrial, is_recovered: bool) -
 
 
 def _too_slow(death: Death, case: Case, positions: list[int]) -> Finding:
-    subject = case.name(positions) if positions else "__getitems__"
+    subject = case.name(positions) if positions else death.seen.stage
     doing = {True: ", and was computing", False: ", and was blocked", None: ""}[death.seen.is_computing]
     message = f"{subject} timed out: it took more than sample_timeout={case.job.options.sample_timeout} s{doing}"
     advice = "see what it waits for or loops on in the stack above; if it is only slow, raise sample_timeout"
@@ -118,7 +118,10 @@ def _crash(death: Death, case: Case, positions: list[int], is_guilty: bool) -> F
         code, advice = "worker-exited", "something in the worker ends the process; have it raise an exception instead"
     else:
         code = "worker-crashed"
-        advice = "native code crashed; check the sample's file, and the library that the innermost line calls"
+        advice = (
+            "native code crashed; check the library that the innermost line calls"
+            + ", and the sample's file" * bool(positions)
+        )
     return Finding(code, "error", message, None, case.indices(positions), advice)
 
 

@@ -44,7 +44,10 @@ def diagnose(failure: Failure, case: Case) -> Diagnosis:
         verdict = Verdict.single(
             "sample", Finding("undiagnosed", "error", f"{failure.stage} raised {brief(failure.error)}")
         )
-    findings = [*verdict.findings, *frame_findings(failure.frames)]
+    frames = failure.frames
+    if again.error and again.verdict == "reproduced" and frames and not frames[0].source:
+        frames = Failure.of(again.error, failure.stage).frames  # only this process has a notebook's source
+    findings = [*verdict.findings, *frame_findings(frames)]
     samples: list[Sample] = []
     with failure.gathering():
         findings += filter(None, [replay_finding(failure, case, again, verdict)])

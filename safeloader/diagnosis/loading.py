@@ -84,7 +84,10 @@ def _what_to_do(case: Case, again: Replay) -> str | None:
 
 def _fate_of_the_stream(failure: Failure) -> list[Finding]:
     if failure.stream_fate == "dead":
-        message = "it cannot be skipped: a generator that has raised is dead, and the rest of its items would be lost"
+        message = (
+            "it cannot be skipped: a generator (or islice) that has raised is "
+            "dead, and the rest of its items would be lost"
+        )
         advice = "catch the error inside the generator, or make the iterator an object with a __next__ method"
         return [Finding("generator-dead", "error", message, help=advice)]
     if failure.stream_fate == "endless":

@@ -56,7 +56,7 @@ def shortage_finding(short: Shortage, job: Job) -> Finding:
             "enlarge it (docker run --shm-size=8g, or a Memory emptyDir in Kubernetes), "
             "or use fewer workers, a lower prefetch_factor or a smaller batch"
         )
-        headline = f"shared memory ({SHARED_MEMORY_MOUNT}) is full"
+        headline = f"shared memory ({SHARED_MEMORY_MOUNT}) is full or too small"
         return Finding("out-of-shared-memory", "error", _with(headline, figures), help=advice)
     return memory_finding("the machine has run out of memory to commit", job, None)
 

@@ -61,7 +61,7 @@ def _doing(seen: Sighting, case: Case) -> str:
     case, positions = _in_hand(seen, case)
     if positions:
         return f"on {case.name(positions)}"
-    return {"startup": "while starting", "idle": "while sending a batch"}.get(seen.stage, f"in {seen.stage}")
+    return {"startup": "in its start-up", "idle": "between batches"}.get(seen.stage, f"in {seen.stage}")
 
 
 def _worker_finding(seen: Sighting, case: Case, severity: str, with_advice: bool = False) -> Finding:
@@ -73,7 +73,12 @@ def _worker_finding(seen: Sighting, case: Case, severity: str, with_advice: bool
     case, positions = _in_hand(seen, case)
     indices = case.indices(positions) if severity != "note" else ()
     return Finding(
-        "worker-stuck", severity, message, None, indices, _ADVICE[bool(seen.is_computing)] if with_advice else None
+        "worker-stuck",
+        severity,
+        message,
+        None,
+        indices,
+        _ADVICE[bool(seen.is_computing)] if with_advice and positions else None,
     )
 
 

@@ -34,13 +34,6 @@ def missing_guard(line: ScriptLine | None, where: Where | None = None, error: Er
     return _report([_guard_finding(line)], where or Where("startup"), error)
 
 
-def fork_server_died(line: ScriptLine | None, failure: Failure) -> Report:
-    if line is not None and is_surely_unguarded(*line):
-        return missing_guard(line)
-    message = "the fork server died while it imported the script; its own traceback is above"
-    return _report([Finding("import-failed", "error", message)], Where("startup"), failure.error)
-
-
 def diagnose(
     job: Job, death: Death, failure: Failure | None, payload_size: int | None, line: ScriptLine | None, where: Where
 ) -> Report:

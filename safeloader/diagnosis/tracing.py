@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ..evidence.files import files_among
+from ..evidence.frames import instance_in
 from ..evidence.misfit import channels_of
 from ..evidence.structure import attributes_of, container_family, parts_of
 from ..evidence.user_code import is_own_file, is_user_file, place
@@ -115,18 +116,13 @@ def _is_worth_a_row(frame: FrameType) -> bool:
     )
 
 
-def _instance(frame: FrameType) -> Any:
-    code = frame.f_code
-    return frame.f_locals.get("self") if code.co_argcount and code.co_varnames[0] == "self" else None
-
-
 def _holds_transforms(frame: FrameType) -> bool:
     """A Compose or the like, whose parts have rows of their own."""
-    return frame.f_code.co_name in _TRANSFORM_METHODS and "transforms" in attributes_of(_instance(frame))
+    return frame.f_code.co_name in _TRANSFORM_METHODS and "transforms" in attributes_of(instance_in(frame))
 
 
 def _name(frame: FrameType) -> str:
-    instance, name = _instance(frame), frame.f_code.co_name
+    instance, name = instance_in(frame), frame.f_code.co_name
     if instance is not None and name in _TRANSFORM_METHODS:
         name = type(instance).__name__
     elif not is_user_file(frame.f_code.co_filename):

@@ -73,11 +73,16 @@ def describe_frames(frames: list[LiveFrame], secrets: Secrets) -> tuple[Frame, .
     return tuple(_describe_line(key, entries[:3], secrets) for key, entries in lines.items())
 
 
-def function_name(frame: FrameType) -> str:
+def instance_in(frame: FrameType) -> Any:
+    """The object whose method this is, or None."""
     code = frame.f_code
-    if code.co_argcount and code.co_varnames[0] == "self" and "self" in frame.f_locals:
-        return f"{type(frame.f_locals['self']).__name__}.{code.co_name}"
-    return code.co_name
+    is_a_method = code.co_argcount and (code.co_varnames[0] == "self" or code.co_name.startswith("__"))
+    return frame.f_locals.get(code.co_varnames[0]) if is_a_method else None
+
+
+def function_name(frame: FrameType) -> str:
+    instance, name = instance_in(frame), frame.f_code.co_name
+    return name if instance is None else f"{type(instance).__name__}.{name}"
 
 
 def source_line(frame: FrameType, line: int) -> str:

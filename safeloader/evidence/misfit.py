@@ -42,6 +42,7 @@ class Misfit(NamedTuple):
     groups: tuple[Group, ...]  # the largest first
     minority: tuple[int, ...]  # positions in the batch that were shown to fail
     alone: bool = False  # they fail on their own, and not only beside the others
+    against_precedent: bool = False  # samples from outside the batch show that these are the odd ones
 
     @property
     def size(self) -> int:
@@ -52,7 +53,7 @@ class Misfit(NamedTuple):
         return [group for group in self.groups if group.positions[0] in self.minority]
 
     def culprits(self, record: Record) -> tuple[int, ...]:
-        return self.minority if self.minority and self._stands_out(record) else ()
+        return self.minority if self.against_precedent or (self.minority and self._stands_out(record)) else ()
 
     def _stands_out(self, record: Record) -> bool:
         odd, size = len(self.minority), self.size

@@ -14,7 +14,9 @@ from .exceptions import message_of
 
 SHARED_MEMORY_MOUNT = "/dev/shm"
 
-_NO_DESCRIPTORS = re.compile(r"Too many open files|received 0 items of ancdata")
+_NO_DESCRIPTORS = re.compile(
+    r"Too many open files|received 0 items of ancdata|could not duplicate a shared memory file"
+)
 _NO_SHARED_MEMORY = re.compile(r"(shared memory|</torch_).*No space left|unable to write to file </torch_", re.DOTALL)
 _NO_MEMORY = re.compile(r"WinError 1455|paging file is too small|error code: <1455>|unable to mmap .*Cannot allocate")
 

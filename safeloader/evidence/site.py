@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from .frames import live_frames, telling_frames
@@ -12,7 +11,7 @@ class Site(NamedTuple):
     """An exception's type and the user's line that raised it. Messages vary with addresses and times."""
 
     type: str
-    file: str = ""
+    function: str = ""  # not its file, whose name cloudpickle may drop
     line: int = 0
 
 
@@ -21,4 +20,4 @@ def site_of(error: BaseException) -> Site:
     if not frames:
         return Site(type(error).__name__)
     frame, line = frames[-1]
-    return Site(type(error).__name__, os.path.basename(frame.f_code.co_filename), line)
+    return Site(type(error).__name__, frame.f_code.co_name, line)

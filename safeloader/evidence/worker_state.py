@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import signal
 from typing import NamedTuple
 
 from .shortage import Shortage
+
+_CRASH_SIGNALS = {getattr(signal, f"SIG{name}", None) for name in ("SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP", "SYS")}
 
 
 class StackLine(NamedTuple):
@@ -49,11 +52,12 @@ class Death(NamedTuple):
 
     @property
     def may_be_from_outside(self) -> bool:
-        """SIGHUP, SIGINT, SIGKILL and SIGTERM; and on Windows what Task Manager, psutil and Python kill with."""
+        """Any signal but a crash's own; and on Windows what Task Manager, psutil and Python kill with."""
         silent_exit = (
             self.exit_code in (1, 9, 15, 0xFFFFFFFF) and not (self.last_words or self.fatal_error) and os.name == "nt"
         )
-        return not self.timed_out and (self.exit_code in (-1, -2, -9, -15) or silent_exit)
+        was_sent_a_signal = (self.exit_code or 0) < 0 and -(self.exit_code or 0) not in _CRASH_SIGNALS
+        return not self.timed_out and (was_sent_a_signal or silent_exit)
 
     @property
     def was_interrupted(self) -> bool:

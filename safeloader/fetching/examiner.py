@@ -25,7 +25,8 @@ from ..evidence.unpicklable import find_unpicklable, standard_reducers
 from ..evidence.values import describe, fields_of
 from ..options import Options
 from ..report import File, Sample
-from .position import DIAGNOSIS, SAMPLE, STAGE, STAGES, unshared
+from .position import DIAGNOSIS, NO_SAMPLE, SAMPLE, STAGE, STAGES, unshared
+from .precedent import Precedent, judged_by
 from .sources import MapSource, StreamSource, are_samples
 from .steps import Steps
 
@@ -67,14 +68,15 @@ class Examiner:
     ) -> None:
         self._source, self._steps, self._random, self._codec = source, steps, random, codec
         self._may_reload = isinstance(source, MapSource) and (options.replay or options.recovers or codec is not None)
-        self._inherited = inherited
+        self._inherited, self._breaks_ties = inherited, options.recovers
+        self.precedent = Precedent()
         self.in_hand: Any = NOT_LOADED  # the sample being validated, when they are loaded singly
 
     def examine(self, error: Exception, attempt: Attempt, at: int | None = None) -> Failure:
         """`at` is the failing position, where that is not the one in the position record."""
         position = self._steps.position
         stage, at = STAGES[position[STAGE]], position[SAMPLE] if at is None else at
-        position[STAGE] = DIAGNOSIS
+        position[SAMPLE], position[STAGE] = NO_SAMPLE, DIAGNOSIS
         seconds = time.perf_counter() - attempt.began
         failure = Failure.of(error, stage)
         failure.seconds = seconds
@@ -143,7 +145,18 @@ class Examiner:
                 failure.misfits = compare_columns(samples)
             if not failure.misfits:
                 samples = self._experiment(failure, attempt)
+            if self._may_reload and self.precedent.keys and len(failure.misfits) == 1:
+                failure.misfits = (self._in_the_light_of_precedent(failure, samples),)
         self._describe_misfits(failure, attempt, samples)
+
+    def _in_the_light_of_precedent(self, failure: Failure, samples: Sequence[Any]) -> Misfit:
+        (misfit,) = failure.misfits
+        has_a_majority = 2 * len(misfit.minority) < misfit.size
+        if not misfit.alone and (has_a_majority or self._breaks_ties):
+            with contextlib.suppress(Exception), self._spare_source(self.precedent.keys) as source:
+                trials = Trials(self._steps.collate_quietly, lambda: None, failure.site)
+                return judged_by(read_all(source, self.precedent.keys), misfit, samples, trials)
+        return misfit
 
     def _experiment(self, failure: Failure, attempt: Attempt) -> Sequence[Any]:
         """Shrink on samples that collate_fn has not touched: loaded again, or else shown to be intact."""

@@ -61,6 +61,7 @@ class Fetcher:
         except Exception as error:
             failure = self.examiner.examine(error, attempt)
         else:
+            self.examiner.precedent.note(attempt.keys)
             self.position[STAGE] = IDLE
             return outcome
         ends_the_stream = isinstance(failure.live, StopIteration) and isinstance(self.source, StreamSource)

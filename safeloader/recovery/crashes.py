@@ -8,6 +8,7 @@ from ..evidence.worker_state import Death
 from ..job import Job
 
 _KILLS_FROM_OUTSIDE = 12  # in a row, before one batch is done: past that, something will not let it finish
+_DEATHS_WHILE_IDLE = 3
 _SPARES_THAT_MAY_CRASH = 8
 
 
@@ -31,9 +32,22 @@ def may_try_again(job: Job, task: Task, death: Death, was_working_on_it: bool) -
         if was_working_on_it and not task.plan.careful:
             task.plan = task.plan._replace(careful=True)
             return True
-        return death.may_be_from_outside and mishaps.strikes[None] < _KILLS_FROM_OUTSIDE
-    # A crash may have been a kill from outside, so it takes a second one. A timeout is what it is.
-    if mishaps.strikes[sample] > max(options.retries, 0 if death.timed_out else 1):
+        if death.may_be_from_outside:
+            return mishaps.strikes[None] < _KILLS_FROM_OUTSIDE
+        return death.seen.stage == "idle" and mishaps.strikes[None] <= _DEATHS_WHILE_IDLE
+    if mishaps.strikes[sample] > max(options.retries, _further_chances(death)):
         mishaps.convicted[sample] = death
         task.plan = task.plan._replace(bad=task.plan.bad | {sample})
-    return sum(number >= len(task.keys) for number in mishaps.convicted) < _SPARES_THAT_MAY_CRASH
+    return not spares_keep_crashing(task)
+
+
+def spares_keep_crashing(task: Task) -> bool:
+    convicted = task.mishaps.convicted if task.mishaps else ()
+    return sum(number >= len(task.keys) for number in convicted) >= _SPARES_THAT_MAY_CRASH
+
+
+def _further_chances(death: Death) -> int:
+    """A crash must repeat. Kills from outside can strike one slow sample twice, so those must repeat more."""
+    if death.timed_out:
+        return 0
+    return 3 if death.may_be_from_outside and not death.out_of_memory else 1

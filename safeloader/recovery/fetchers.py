@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from ..evidence.copies import copy_sample
 from ..evidence.failure import Failure
+from ..evidence.misfit import Record
 from ..fetching.examiner import Attempt
 from ..fetching.fetcher import Fetcher, Host
 from ..fetching.messages import Batch, Failed, Plan, Setback, Shortfall, StreamEnd
@@ -19,6 +21,7 @@ from ..options import Options
 from .generators import has_killed_a_generator
 
 LONGEST_RUN_OF_FAILURES = 1000
+_MOST_PROBES = 4
 
 
 def make_fetcher(
@@ -49,7 +52,7 @@ class _Work:
     def __init__(self, plan: Plan, keys: Sequence[Any], size: int, noted: Any = None) -> None:
         self.plan, self.keys, self.size, self.noted = plan, keys, size, noted
         self.loaded: dict[int, Any] = {}
-        self.bad = set(plan.bad)
+        self.bad, self.record = set(plan.bad), plan.record
         self.setbacks: list[Setback] = []
         self.slow: tuple[tuple[float, int], ...] = ()
         self.stream_start: int | None = None
@@ -84,16 +87,28 @@ class _Recovering(Fetcher):
         try:
             attempt.data = self.steps.collate(samples(attempt))
             changed = None if members == list(range(work.size)) else tuple(members)
-            return self.send(
+            outcome = self.send(
                 Batch(attempt.data, len(members), work.slow, work.stream_start or 0, changed, tuple(work.setbacks))
             )
         except Exception as error:
-            self._drop(work, error, self.examiner.examine(error, attempt), members)
+            return self._after_failing_together(work, error, self.examiner.examine(error, attempt), members)
+        self.examiner.precedent.note(attempt.keys)
+        return outcome
+
+    def _after_failing_together(self, work: _Work, error: Exception, failure: Failure, members: list[int]) -> Any:
+        """None, for another try without the samples to blame."""
+        if any(misfit.alone and len(misfit.minority) < len(members) for misfit in failure.misfits):
+            work.record = max(work.record, Record(1, 1))  # the others show that a sample can pass
+        if not all(misfit.culprits(work.record) for misfit in failure.misfits):
+            # The batch cannot be saved, so what was dropped to make it fit was dropped in vain.
+            work.setbacks = [setback for setback in work.setbacks if setback.failure.stage != failure.stage]
+            raise _Unrecoverable(failure, members)
+        self._drop(work, error, failure, members)
         return None
 
     def _drop(self, work: _Work, error: Exception, failure: Failure, members: Sequence[int] | None = None) -> None:
         """Leave out the samples that the evidence blames. `members` are the candidates at its positions."""
-        culprits = failure.culprits(work.plan.record)
+        culprits = failure.culprits(work.record)
         if not culprits or not self.may_recover_from(error):
             raise _Unrecoverable(failure, members)
         failure.live = failure.random_state = None
@@ -164,6 +179,29 @@ class RecoveringMapFetcher(_Recovering):
 
         return self._collate(work, members, samples)
 
+    def _after_failing_together(self, work: _Work, error: Exception, failure: Failure, members: list[int]) -> Any:
+        """Where every sample fails, it takes another sample to show that the code is not at fault."""
+        all_fail = any(misfit.alone and len(misfit.minority) == len(members) for misfit in failure.misfits)
+        if (all_fail or (failure.shrunk and failure.shrunk.any_sample_fails)) and not failure.culprits(work.record):
+            spares = [number for number in range(work.size, len(work.keys)) if number not in members]
+            if not work.plan.spares:
+                usable = tuple(number for number in range(work.size) if number not in work.bad)
+                return self.give_up(Shortfall(1, usable, tuple(work.setbacks)))
+            if any(
+                self._has(work, spare) and self._passes(work, spare, len(members)) for spare in spares[:_MOST_PROBES]
+            ):
+                failure.raised, failure.misfits = (
+                    tuple(range(len(members))),
+                    tuple(m._replace(against_precedent=True) for m in failure.misfits),
+                )
+        return super()._after_failing_together(work, error, failure, members)
+
+    def _passes(self, work: _Work, number: int, times: int) -> bool:
+        with contextlib.suppress(Exception):
+            batch = self.steps.collate([copy_sample(work.loaded[number]) for _ in range(times)], number)
+            return self.codec is None or bool(self.codec.dumps(batch))
+        return False
+
     def _read_bulk_or_stop(self, attempt: Attempt) -> Any:
         try:
             samples = self.read_bulk(self.source, list(attempt.keys), attempt)
@@ -198,6 +236,7 @@ class RecoveringStreamFetcher(_Recovering):
     """Candidates are the items in the order that they are taken, so a replacement is simply the next."""
 
     source: StreamSource
+    _raised_last: int | None = None  # the position, if the iterator has given nothing since it raised
 
     def _begin(self, keys: list[Any], plan: Plan) -> _Work:
         start = self.source.begin_batch()
@@ -211,7 +250,7 @@ class RecoveringStreamFetcher(_Recovering):
             self._take(work)
         is_short = len(work.loaded) < work.size if replaces else self._is_short(work)
         if not work.loaded or (self.drop_last and is_short):
-            return self.give_up(StreamEnd(tuple(work.setbacks)))
+            return self.give_up(StreamEnd(tuple(work.setbacks), right_after=self._raised_last))
 
         def samples(attempt: Attempt) -> Any:
             attempt.samples = list(work.loaded.values())
@@ -219,6 +258,11 @@ class RecoveringStreamFetcher(_Recovering):
             return attempt.samples if self.steps.collates_by_default else list(map(copy_sample, attempt.samples))
 
         return self._collate(work, list(work.loaded), samples)
+
+    @property
+    def _most_failures(self) -> float:
+        budget = self.options.max_failures
+        return math.inf if budget is None or 0 < budget < 1 else budget
 
     def _is_short(self, work: _Work) -> bool:
         return len(work.loaded) + len(work.bad) < work.size or not work.loaded
@@ -228,15 +272,17 @@ class RecoveringStreamFetcher(_Recovering):
         items: list[Any] = []
         try:
             self.source.read(1, items, [], number)
-            self.examiner.in_hand = items[0] if items else None
+            if items:
+                self.examiner.in_hand, self._raised_last = items[0], None
             self.steps.check(items, number)
         except Exception as error:
             attempt = Attempt(None)
             attempt.keys, attempt.stream_start = [work.keys[number]], work.stream_start
             failure = self.examiner.examine(error, attempt, 0)
+            self._raised_last = None if items else work.keys[number]
             if not items and has_killed_a_generator(self.source.iterator, error):
                 failure.stream_fate = "dead"
-            elif len(work.bad) >= LONGEST_RUN_OF_FAILURES + work.size:
+            elif len(work.bad) > min(LONGEST_RUN_OF_FAILURES + work.size, self._most_failures):
                 failure.stream_fate = "endless"
             if failure.stream_fate:
                 raise _Unrecoverable(failure, [number]) from None

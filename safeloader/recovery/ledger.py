@@ -36,7 +36,7 @@ class Recovery:
         self._tally = Tally(max(_REMEMBERED, budget + 1) if budget and budget != math.inf else _REMEMBERED)
         self._batches, self._samples = job.count_batches(), job.count_samples()
         self._open: dict[int, None] = {}  # batch numbers, oldest first
-        self._tried = self._left_out = 0
+        self._tried = self._left_out = self._batch_size = 0
 
     def plan(self, task: Task) -> None:
         task.plan = Plan(task.key, self._history.record)
@@ -78,10 +78,14 @@ class Recovery:
         if not spares and shortfall.loaded and len(bad) < len(task.keys) + 4 * LONGEST_RUN_OF_FAILURES:
             spares = [candidates[shortfall.loaded[n % len(shortfall.loaded)]] for n in range(shortfall.needed)]
         if not spares:
-            summary = f"no replacement will load: {words.count(len(candidates), 'sample')} in a row failed"
-            advice = "that is seldom bad samples; check that the disk or mount is there, and the dataset's paths"
-            raise self._stop("nothing-loads", summary, advice, task.epoch.where(task=task))
+            raise self.nothing_loads(task, len(candidates))
         task.plan = task.plan._replace(spares=(*task.plan.spares, *spares), bad=bad)
+
+    def nothing_loads(self, task: Task, tried: int) -> BaseException:
+        summary = f"no replacement will load: {words.count(tried, 'sample')} in a row failed"
+        advice = "that is seldom bad samples; look for a missing disk or mount, or for code that fails on every sample"
+        self._enter_all(task, ())
+        return self._stop("nothing-loads", summary, advice, task.epoch.where(task=task))
 
     def settle(self, task: Task, outcome: Any) -> None:
         """The batch's turn has come. Raises when the budget is spent."""
@@ -92,12 +96,15 @@ class Recovery:
             self._tried += getattr(outcome, "size", 0) + sum(len(setback.dropped) for setback in setbacks)
         else:
             self._tried += len(task.keys)
-        if not isinstance(outcome, BaseException | Failed):
+        self._batch_size = len(task.keys)
+        is_endless = isinstance(outcome, Failed) and outcome.failure.stream_fate == "endless"
+        if is_endless or not isinstance(outcome, BaseException | Failed):
             self._check_budget(task)
 
     def is_complete(self, delivered: int) -> bool:
         if self._job.is_stream:
-            return self._tried == self._samples
+            least_for_a_batch = self._batch_size if self._job.drop_last else 1
+            return self._samples is not None and 0 <= self._samples - self._tried < least_for_a_batch
         return delivered == self._batches
 
     def check_final_share(self, where: Where) -> None:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import tokenize
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,12 @@ def is_being_imported_by_a_child() -> bool:
     return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
+def is_the_fork_server() -> bool:
+    """Since Python 3.14 it imports the script itself, where nothing can tell the parent of a failure."""
+    callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
+    return ("multiprocessing.forkserver", "main") in callers and ("multiprocessing.spawn", "_main") not in callers
+
+
 def why_a_worker_lacks(definition: Any) -> str | None:
     """Why a class or function that pickles cannot be loaded. None unless that is certain."""
     if getattr(definition, "__module__", None) != "__main__" or getattr(sys, "frozen", False):
@@ -40,11 +47,11 @@ def why_a_worker_lacks(definition: Any) -> str | None:
 
 def line_being_run() -> tuple[str, int] | None:
     """The script's top-level line that led here."""
-    found, frame = None, sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") in ("__main__", "__mp_main__"):
-            found = frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back  # type: ignore[assignment]
+    found = None
+    for frame, line in traceback.walk_stack(None):
+        is_the_script = frame.f_globals.get("__name__") in ("__main__", "__mp_main__") and "__file__" in frame.f_globals
+        if is_the_script and frame.f_code.co_name == "<module>":
+            found = frame.f_code.co_filename, line
     return found
 
 

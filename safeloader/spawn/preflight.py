@@ -28,6 +28,8 @@ class Shipment(NamedTuple):
 def refuse_to_start_during_import(announcer: Announcer) -> None:
     """Not logged: the parent, which watches this worker start, makes the one report."""
     if main_module.is_being_imported_by_a_child():
+        if main_module.is_the_fork_server():
+            raise SystemExit(1)
         raise announcer.error(start_up.missing_guard(main_module.line_being_run()), is_logged=False)
 
 
@@ -99,8 +101,6 @@ def starting(job: Job, announcer: Announcer) -> Iterator[None]:
         failure = Failure.of(error, "startup")
         if failure.shortage:
             raise announcer.on(error, resources.at_start_up(job, failure))  # noqa: B904
-        if isinstance(error, EOFError | ConnectionError) and job.start_method == "forkserver":
-            raise announcer.error(start_up.fork_server_died(main_module.line_being_run(), failure)) from error
         if "created in a fork context" in failure.error.message:
             faults = search.fork_only_locks(job.roots)
             raise announcer.on(error, pickling.diagnose(job, faults, failure, False))  # noqa: B904

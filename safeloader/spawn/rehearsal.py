@@ -33,7 +33,7 @@ def rehearse(dataset_or_loader: Any) -> Report:
     loader = _trial_loader(original)
     options = original.options._replace(log=False, check_spawn=None, on_error="raise")
     job = Job.of(loader, options)._replace(is_rehearsal=True)
-    supervisor = Supervisor(job, History(), loader.timeout)
+    supervisor = Supervisor(job, History())
     try:
         with _start_method_left_open(), contextlib.closing(supervisor):
             iterator = WorkerIterator(loader, supervisor)
@@ -64,6 +64,7 @@ def _trial_loader(job: Job) -> DataLoader[Any]:
         worker_init_fn=job.worker_init_fn,
         num_workers=1,
         prefetch_factor=1,
+        timeout=job.timeout,
         persistent_workers=True,
         multiprocessing_context="spawn",
         generator=torch.Generator(),

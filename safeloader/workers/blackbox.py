@@ -16,7 +16,8 @@ from typing import Any
 from ..fetching.position import NO_SAMPLE, SAMPLE, SLOTS
 
 # Slots after those of the position record. The main process writes the first two.
-STOP, STACK_WANTED, STACK_GIVEN, MEMORY, FIRST_MEMORY, MEMORY_LEFT, IN_DEBUGGER = range(SLOTS, SLOTS + 7)
+# SHARING is the size of the tensor that was last stacked into shared memory.
+STOP, STACK_WANTED, STACK_GIVEN, MEMORY, FIRST_MEMORY, MEMORY_LEFT, SHARING, IN_DEBUGGER = range(SLOTS, SLOTS + 8)
 
 _PAGE = 4096
 _LONGEST_TEXT = 1_000_000

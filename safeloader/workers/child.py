@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
+import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,8 +23,8 @@ from ..options import Options
 from ..recovery.fetchers import make_fetcher
 from ..spawn.early import last_words
 from ..spawn.payload import unpack
-from . import lookout
-from .blackbox import STOP, BlackBox
+from . import lifeline, lookout
+from .blackbox import SHARING, STOP, BlackBox
 from .channel import Channel
 from .codec import INLINE_LIMIT, Codec, Parcel
 
@@ -45,14 +47,12 @@ class Launch(NamedTuple):
     box: BlackBox
     patience: float | None
     was_forked: bool
-    may_die_with_parent: bool
     cargo: Cargo | None  # None: it comes pickled through the channel
     inherited: list[Any]  # its locks and pipes, which pickle only while a process starts
 
 
 def run(launch: Launch) -> None:
-    if launch.may_die_with_parent:
-        lookout.die_with_parent()
+    lifeline.hold_on_to_the_parent()
     lookout.record_crashes(launch.box)
     lookout.Lookout(launch.box, launch.patience).start()
     try:
@@ -103,7 +103,8 @@ class _Child:
 
     def _initialize(self, worker_id: int) -> None:
         lookout.record_crashes(self._launch.box)  # torch has just set its own handlers
-        tensors.collate_small_batches_privately(INLINE_LIMIT)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torch's would disguise a kill by the parent as exit code 0
+        tensors.collate_small_batches_privately(INLINE_LIMIT, functools.partial(self._slots.__setitem__, SHARING))
         info = get_worker_info()
         if self._launch.was_forked and info is not None and info.num_workers > 1:
             self._inherited = [handle for handle in handles_used_by(info.dataset) if handle.stream is not None]

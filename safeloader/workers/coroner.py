@@ -12,7 +12,7 @@ from ..diagnosis import deaths, start_up
 from ..evidence.failure import Failure
 from ..evidence.worker_state import Death, Retrial
 from ..job import Job
-from ..recovery.crashes import may_try_again
+from ..recovery.crashes import may_try_again, spares_keep_crashing
 from ..report import Report
 from ..spawn.main_module import line_being_run
 from . import inquest
@@ -53,8 +53,10 @@ class Coroner:
         """Whether a successor may take `task`, the oldest that the dead worker owed."""
         return not casualty.could_not_start and may_try_again(self._job, task, casualty.death, task is casualty.task)
 
-    def error_for(self, casualty: Casualty, epoch: Epoch) -> BaseException:
-        self._has_raised = True
+    def error_for(self, casualty: Casualty, task: Task) -> BaseException:
+        self._has_raised, epoch = True, task.epoch
+        if epoch.recovery is not None and task.mishaps is not None and spares_keep_crashing(task):
+            return epoch.recovery.nothing_loads(task, len(task.mishaps.convicted))
         if casualty.could_not_start:
             report = start_up.diagnose(
                 self._job,

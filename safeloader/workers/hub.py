@@ -48,7 +48,9 @@ class Hub:
         try:
             outcome = self.codec.decode(message)
         except Exception as error:
-            outcome = Failed(Failure.of(error, "unpickle"))
+            outcome = Failed(failure := Failure.of(error, "unpickle"))
+            if failure.shortage and failure.shortage.resource == "descriptors":
+                failure.shortage = failure.shortage._replace(batch_needs=len(message.descriptors) or None)
         return None, Arrival(worker, message.serial, outcome, self.pin)
 
     def put(self, wake_up: tuple[None, None]) -> None:

@@ -16,7 +16,7 @@ from ..fetching.messages import Plan
 from ..fetching.position import INIT, STAGE, STARTUP
 from ..job import Job
 from ..report import words
-from .blackbox import MEMORY_LEFT
+from .blackbox import MEMORY_LEFT, SHARING
 from .channel import TICK
 from .pool import Pool
 from .stacks import read_fatal_error, read_last_words
@@ -43,7 +43,7 @@ def examine_the_dead(worker: Worker) -> Death:
         last_words=last_words,
         fatal_error=read_fatal_error(text),
         out_of_memory=_evidence_of_no_memory(worker) if code == -9 else None,
-        shortage=_full_shared_memory(seen.stack) if code == -getattr(signal, "SIGBUS", 1000) else None,
+        shortage=_full_shared_memory(worker, seen.stack) if code == -getattr(signal, "SIGBUS", 1000) else None,
     )
 
 
@@ -58,9 +58,9 @@ def _evidence_of_no_memory(worker: Worker) -> str | None:
     return None
 
 
-def _full_shared_memory(stack: Any) -> shortage.Shortage | None:
+def _full_shared_memory(worker: Worker, stack: Any) -> shortage.Shortage | None:
     """Older torch maps shared memory without reserving it, and the first write past the limit is a SIGBUS."""
-    measured = shortage.shared_memory()
+    measured = shortage.shared_memory()._replace(batch_needs=worker.box.slots[SHARING] or None)
     was_writing_to_it = any(
         line.function in ("collate_tensor_fn", "_share_fd_cpu_", "share_by_descriptor") for line in stack[:3]
     )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -17,7 +15,6 @@ from .blackbox import FIRST_MEMORY, IN_DEBUGGER, MEMORY, MEMORY_LEFT, STACK_GIVE
 
 _TICK = 0.1
 _TICKS_BETWEEN_MEASURES = 3
-_PR_SET_PDEATHSIG = 1
 # Ignored by default, so it is harmless to a worker that has not registered it yet.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 
@@ -27,13 +24,6 @@ def record_crashes(box: BlackBox) -> None:
     faulthandler.enable(box.descriptor)
     if sys.platform != "win32" and STACK_SIGNAL:
         faulthandler.register(STACK_SIGNAL, box.descriptor)
-
-
-def die_with_parent() -> None:
-    """Also ends a worker that holds the GIL. Linux ties this to the thread that started the worker."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 class Lookout(threading.Thread):

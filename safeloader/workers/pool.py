@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
-import threading
+import time
 from typing import Any
 
 from .._torch.worker_loop import Call
@@ -19,6 +20,7 @@ from .codec import Codec, Parcel
 from .hub import Hub
 from .worker import Inbox, Worker
 
+_SECONDS_TO_FINISH = 5.0
 _RESEED_STRIDE = 1_000_003  # more than any number of workers, whose seeds are consecutive
 
 
@@ -38,7 +40,7 @@ class StopFlag:
 
 
 class Pool:
-    def __init__(self, job: Job, announcer: Announcer, timeout: float = 0) -> None:
+    def __init__(self, job: Job, announcer: Announcer) -> None:
         self._job, self._announcer = job, announcer
         self.owner = os.getpid()
         self.workers: list[Worker] = []
@@ -47,10 +49,12 @@ class Pool:
         self.stop = StopFlag(self.workers)
         self.payload_size: int | None = None
         self.restarts = 0
+        self.reserve = contextlib.ExitStack()  # a descriptor to give up, so that running out of them can be logged
+        self._context = job.context
         self._call: Call | None = None
         self._seed = 0
         self._shipment: preflight.Shipment | None = None
-        limits = (job.options.stall_warning, job.options.sample_timeout, timeout)
+        limits = (job.options.stall_warning, job.options.sample_timeout, job.timeout)
         self._patience = min(filter(None, limits), default=None)
 
     def add_worker(self, loop: Any, args: tuple[Any, ...]) -> None:
@@ -65,6 +69,8 @@ class Pool:
         """Once all have been added. Lets go of the pickled dataset."""
         if self._shipment is not None:
             self._shipment = None
+            with contextlib.suppress(OSError):
+                self.reserve.callback(os.close, os.open(os.devnull, os.O_RDONLY))
             for worker in self.workers:
                 worker.serve(self.hub.inbox)
 
@@ -84,7 +90,19 @@ class Pool:
         worker.serve(inbox)
         return worker
 
+    def wind_down(self) -> None:
+        """torch would wait five seconds for each busy worker in turn."""
+        self.stop.set()
+        for worker in self.workers:
+            worker.dismiss()
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for worker in self.workers:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+            if worker.process.exitcode is None:
+                worker.kill()
+
     def close(self) -> None:
+        self.reserve.close()
         self._shipment = None
         for worker in self.workers:
             worker.close()
@@ -121,16 +139,25 @@ class Pool:
                     box=worker.box,
                     patience=self._patience,
                     was_forked=not job.pickles,
-                    may_die_with_parent=threading.current_thread() is threading.main_thread(),
                     cargo=shipment.cargo if payload is None else None,
                     inherited=[] if payload is None else payload.inherited,
                 )
-                worker.process = self._start(launch)
+                worker.attach(self._start(launch))
             on_failure.pop_all()
         return worker
 
     def _start(self, launch: child.Launch) -> Any:
-        process = self._job.context.Process(target=child.run, args=(launch,))
+        try:
+            return self._start_process(launch)
+        except (EOFError, ConnectionError):
+            if self._context.get_start_method() != "forkserver":
+                raise
+        # The fork server died importing the script. A spawned worker will fail likewise, and can say how.
+        self._context = multiprocessing.get_context("spawn")
+        return self._start_process(launch)
+
+    def _start_process(self, launch: child.Launch) -> Any:
+        process = self._context.Process(target=child.run, args=(launch,))
         process.daemon = True
         box = launch.box
         with (

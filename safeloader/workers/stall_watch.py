@@ -49,9 +49,8 @@ class StallWatch:
                 self._announcer.warn(self._report(epoch, self._for_this_batch, "warning"))
 
     def end_the_stuck(self) -> None:
-        """torch would wait five seconds for each of them."""
         for worker in self._stuck:
-            if worker.task_in_hand() is not None and worker.seconds > 0.5:
+            if worker.pending and worker.seconds > 0.5:
                 worker.kill()
 
     def _report(self, epoch: Epoch, waited: float, severity: str) -> Report:

@@ -38,11 +38,11 @@ class Answer(NamedTuple):
 class Supervisor:
     """All of it runs in the thread that calls `next`, so nothing is ever raised in the training step."""
 
-    def __init__(self, job: Job, history: History, timeout: float) -> None:
+    def __init__(self, job: Job, history: History) -> None:
         self._job, self._history = job, history
         self._announcer = Announcer(job.options, history)
         preflight.refuse_to_start_during_import(self._announcer)
-        self.pool = Pool(job, self._announcer, timeout)
+        self.pool = Pool(job, self._announcer)
         self._coroner = Coroner(job, self.pool, self._announcer)
         self._stalls = StallWatch(job, self.pool, self._announcer)
         self._memory = MemoryWatch(job, self.pool, self._announcer, history)
@@ -104,16 +104,19 @@ class Supervisor:
     def deliver(self, answer: Answer) -> Any:
         self._stalls.reset()
         task, outcome = answer
-        if type(outcome) is Casualty:
+        if type(outcome) is Failed and outcome.failure.shortage:
+            self.pool.reserve.close()
+        elif type(outcome) is Casualty:
             outcome.is_reported = True
             if outcome.could_not_start:
                 self._give_up()
-            outcome = self._coroner.error_for(outcome, self.epoch)
+            outcome = self._coroner.error_for(outcome, task)
         return self.epoch.deliver(task, outcome)
 
     def before_shutdown(self) -> None:
         self._memory.note()
         self._stalls.end_the_stuck()
+        self.pool.wind_down()
 
     def close(self) -> None:
         if not self._is_closed:
@@ -222,6 +225,8 @@ class Supervisor:
                         self._answer(task, None)
                 elif self._coroner.can_go_on(casualty, task):
                     casualty.is_reported = True
+                    if self.epoch.recovery is None:  # otherwise it is entered with the batch
+                        self._coroner.mention(casualty, self.epoch)
                 else:
                     casualty.is_on_its_way = True
                     self._answer(pending.popleft(), casualty)

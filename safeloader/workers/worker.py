@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from .. import machine
 from ..evidence.worker_state import Sighting
 from ..fetching.position import (
+    DIAGNOSIS,
     GETITEM,
     GETITEMS,
     ITER,
@@ -26,6 +27,7 @@ from ..fetching.position import (
     TASK,
     VALIDATE,
 )
+from . import leftovers, lifeline
 from .blackbox import IN_DEBUGGER, MEMORY, STACK_GIVEN, STACK_WANTED, STOP, BlackBox
 from .channel import TICK, Channel, Message
 from .codec import Parcel
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 # A longer gap between two ticks means that this process was itself stopped, by a debugger or Ctrl-Z.
 LONGEST_TICK = 1.0
 _STACK_PATIENCE = 0.4
+_SECONDS_TO_DIAGNOSE = 20.0
 
 Inbox = queue.SimpleQueue[tuple[Any, Message | None]]
 
@@ -53,7 +56,7 @@ class Worker:
         self.pending: deque[Task] = deque()
         self.oom_kills_at_start = machine.oom_kills()
         self.largest_batch = 1
-        self.seconds = 0.0  # at the current sample and stage
+        self._seconds = 0.0
         self.timed_out: Sighting | None = None
         self.has_exited = False
         self._sample_timeout = sample_timeout
@@ -62,7 +65,18 @@ class Worker:
         self._last_seen: tuple[int, ...] = ()
         self._last_tick = time.monotonic()
         self._is_drained = False
+        self._cleanups = contextlib.ExitStack()
         self._asking = threading.Lock()
+
+    @property
+    def seconds(self) -> float:
+        """Spent at the current sample and stage."""
+        return self._seconds if self._position() == self._last_seen else 0.0
+
+    def attach(self, process: Any) -> None:
+        self.process = process
+        self._cleanups.callback(leftovers.remove_shared_memory_of, process.pid)
+        self._cleanups.callback(lifeline.hold_on_to_the_worker(process.sentinel))
 
     def serve(self, inbox: Inbox) -> None:
         """Call it once no more workers are to be forked: forking beside threads is unsafe."""
@@ -78,6 +92,8 @@ class Worker:
         self.send(0, Parcel(b""))
 
     def kill(self) -> None:
+        if not self.has_exited:
+            leftovers.end_subprocesses_of(self.process.pid)
         with contextlib.suppress(OSError):
             self.process.kill()
 
@@ -95,6 +111,7 @@ class Worker:
                 thread.join(5)
         self.channel.close()
         self.box.close()
+        self._cleanups.close()
         self.lent = None
 
     def task_in_hand(self) -> Task | None:
@@ -111,14 +128,14 @@ class Worker:
             stream_start=slots[STREAM_START],
             stack=read_stack(text, crashed),
             memory=slots[MEMORY] or None,
-            seconds=self.seconds if self._position() == self._last_seen else 0.0,
+            seconds=self.seconds,
         )
 
     def observe(self) -> Sighting:
         """What the living worker is doing. Takes a fraction of a second."""
         with self._asking:
             began, cpu_before = time.monotonic(), machine.cpu_seconds(self.process.pid)
-            seen = self.sighting(self._ask_for_stack())
+            seen = self.sighting("")._replace(stack=read_stack(self._ask_for_stack(), crashed=False))
             time.sleep(max(0.0, 2 * TICK - (time.monotonic() - began)))
             cpu_after = machine.cpu_seconds(self.process.pid)
         if cpu_before is None or cpu_after is None:
@@ -164,9 +181,9 @@ class Worker:
         self._is_drained = self.has_exited
         now, position = time.monotonic(), self._position()
         if position != self._last_seen:
-            self.seconds = 0.0
+            self._seconds = 0.0
         elif not self.box.slots[IN_DEBUGGER]:
-            self.seconds += min(now - self._last_tick, LONGEST_TICK)
+            self._seconds += min(now - self._last_tick, LONGEST_TICK)
         self._last_seen, self._last_tick = position, now
         if self.seconds > self._time_allowed(position) and not self.has_exited and self.timed_out is None:
             seen = self.observe()
@@ -176,6 +193,8 @@ class Worker:
 
     def _time_allowed(self, position: tuple[int, ...]) -> float:
         _, stage, sample, _ = position
+        if self._sample_timeout is not None and stage == DIAGNOSIS:  # it may read the batch again
+            return _SECONDS_TO_DIAGNOSE + 2 * self._sample_timeout * self.largest_batch
         if self._sample_timeout is None or stage not in (GETITEM, GETITEMS, ITER, VALIDATE):
             return float("inf")
         if sample == NO_SAMPLE:
