@@ -4,6 +4,7 @@ from .errors import SafeLoaderError, SafeLoaderWarning, report_of
 from .loader import SafeLoader
 from .recovery.finite import require_finite
 from .report import Finding, Report
+from .scanning import scan
 from .spawn.check import check_spawn
 
 __version__ = "0.1.0"
@@ -17,4 +18,5 @@ __all__ = [
     "check_spawn",
     "report_of",
     "require_finite",
+    "scan",
 ]

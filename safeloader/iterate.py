@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._torch.contract import missing_names
-from .options import Options
+from .delivery.history import History
+from .job import Job
 
 _has_warned_of_torch = False
 
@@ -27,15 +28,13 @@ def is_supported() -> bool:
     return not missing
 
 
-def make_iterator(loader: DataLoader[Any], options: Options, history: Any) -> Any:
+def make_iterator(loader: DataLoader[Any], job: Job, history: History) -> Any:
     # Imported here so that `import safeloader` stays quick, and works on a torch that lacks these names.
     from ._torch.iterators import MainProcessIterator, WorkerIterator
     from .delivery.in_process import InProcess
     from .delivery.raising import drop_machinery
-    from .job import Job
     from .workers.supervisor import Supervisor
 
-    job = Job.of(loader, options)
     try:
         if not loader.num_workers:
             return MainProcessIterator(loader, InProcess(job, history))

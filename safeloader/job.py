@@ -26,6 +26,7 @@ class Job(NamedTuple):
     timeout: float
     context: Any
     options: Options
+    fetcher: Callable[..., Any] | None = None  # in place of the one that the options call for
     is_rehearsal: bool = False  # for check_spawn, whose worker must share nothing with the user's objects
 
     @classmethod

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from . import iterate
 from .delivery.history import History
 from .delivery.stats import Stats
+from .job import Job
 from .options import Options
 from .report import Report
 
@@ -112,7 +113,7 @@ class SafeLoader(DataLoader[T_co]):
     def _get_iterator(self) -> Any:
         if not iterate.is_supported():
             return super()._get_iterator()
-        return iterate.make_iterator(self, Options.of(self), self._safeloader_history)
+        return iterate.make_iterator(self, Job.of(self, Options.of(self)), self._safeloader_history)
 
     @property
     def failures(self) -> Sequence[Report]:

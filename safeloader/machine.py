@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import re
 import sys
 from pathlib import Path
@@ -42,6 +43,10 @@ def commit_charge() -> Memory | None:
     if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
         return None
     return Memory(status[3], status[4], "commit charge (memory plus page file)")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def resident_memory(pid: int) -> int | None:

@@ -21,6 +21,7 @@ from environment import ROOT, requirements
 
 PYTHON = "3.11"
 TORCH = "torch==2.14.1"
+RUNTIMES = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "safeloader-wine"
 # pip reads environment markers for this machine, so it would leave out what only Windows needs.
 WINDOWS_ONLY = ["colorama", "setuptools", "pywin32"]
@@ -37,8 +38,9 @@ def wine_variables(home: Path) -> dict[str, str]:
         "WINEARCH": "win64",
         "WINEDEBUG": "-all",
         "WINEPATH": f"{windows_path(home)};{windows_path(home / 'Library' / 'bin')}",
-        # No downloads, menus or crash dialogs; and Microsoft's C runtime, since NumPy 2 needs more than Wine's has.
-        "WINEDLLOVERRIDES": "mscoree=;mshtml=;winemenubuilder.exe=;winedbg.exe=;ucrtbase=n,b",
+        # No downloads, menus or crash dialogs. Microsoft's own runtimes: NumPy 2 needs more than Wine's has,
+        # and with a mix of the two, any error that torch raises from C++ corrupts the heap.
+        "WINEDLLOVERRIDES": f"mscoree=;mshtml=;winemenubuilder.exe=;winedbg.exe=;{RUNTIMES}=n,b",
         "KMP_AFFINITY": "disabled",  # OpenMP's affinity code calls a function that Wine 8 lacks
         "PYTHONPATH": windows_path(ROOT),
     }

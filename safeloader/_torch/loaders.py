@@ -13,3 +13,12 @@ def is_batched(loader: DataLoader[Any]) -> bool:
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader._index_sampler
+
+
+def restart(iterator: Any, loader: DataLoader[Any]) -> None:
+    """Begin another epoch on persistent workers."""
+    iterator._reset(loader)
+
+
+def shut_down(iterator: Any) -> None:
+    iterator._shutdown_workers()

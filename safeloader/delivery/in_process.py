@@ -46,7 +46,9 @@ class InProcess:
         self._pin = pin
         self._epoch = Epoch(job, self._history, self._announcer, seed, pin)
         host = Host(position.unshared())
-        self._fetcher = make_fetcher(dataset, stream, job.collate_fn, job.batched, job.drop_last, job.options, host)
+        self._fetcher = (job.fetcher or make_fetcher)(
+            dataset, stream, job.collate_fn, job.batched, job.drop_last, job.options, host
+        )
         return self._epoch
 
     def deliver(self, index: Any) -> Any:

@@ -10,8 +10,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .inventory import inventory
-from .module_state import globals_of, names_used_while_loading, user_classes
+from .module_state import objects_used_by
 from .structure import attributes_of
 
 # By package and class, so that no library is imported just to recognise it.
@@ -53,13 +52,7 @@ def handle_kind(value: Any) -> str | None:
 
 def handles_used_by(dataset: Any) -> list[Handle]:
     """Those that it holds, and the open files at the top level of its module or in its class."""
-    objects = list(inventory({"dataset": dataset}))
-    used: set[str] = set()
-    for cls in user_classes(objects):
-        module, names = globals_of(cls), names_used_while_loading(cls)
-        used |= names
-        objects += [(f"{cls.__name__}.{name}", vars(cls)[name]) for name in sorted(names & vars(cls).keys())]
-        objects += [(name, module[name]) for name in sorted(names & module.keys())]
+    objects, used = objects_used_by({"dataset": dataset})
     handles: list[Handle] = []
     for field, value in objects:
         kind = handle_kind(value)

@@ -30,6 +30,9 @@ class Record(NamedTuple):
         return self.agreements >= _SETTLED
 
 
+SETTLED = Record(2, 2 + _SETTLED)  # for a scan, which sees far more than one batch
+
+
 class Group(NamedTuple):
     label: str
     value: Value

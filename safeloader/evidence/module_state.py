@@ -33,6 +33,17 @@ def names_used_while_loading(cls: type) -> set[str]:
     return names.union(*(helper.__code__.co_names for helper in helpers))
 
 
+def objects_used_by(roots: dict[str, Any]) -> tuple[list[tuple[str, Any]], set[str]]:
+    """What the roots hold and what their code reads from its classes and modules; and the names that it uses."""
+    objects, used = list(inventory(roots)), set()
+    for cls in user_classes(objects):
+        module, names = globals_of(cls), names_used_while_loading(cls)
+        used |= names
+        objects += [(f"{cls.__name__}.{name}", vars(cls)[name]) for name in sorted(names & vars(cls).keys())]
+        objects += [(name, module[name]) for name in sorted(names & module.keys())]
+    return objects, used
+
+
 @contextlib.contextmanager
 def module_state_restored(roots: list[Any]) -> Iterator[None]:
     """A handle that a replay left open there would be inherited, and shared, by the next epoch's workers."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from . import numpy_state
-from .inventory import inventory
+from .module_state import objects_used_by
 
 _MOST_PRIVATE = 16
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -37,7 +37,7 @@ class RandomStreams:
 
     @classmethod
     def of(cls, dataset: Any, collate_fn: Any) -> RandomStreams:
-        return cls(inventory({"dataset": dataset, "collate_fn": collate_fn}))
+        return cls(objects_used_by({"dataset": dataset, "collate_fn": collate_fn})[0])
 
     def note(self) -> tuple[Any, ...]:
         """Runs before every batch, so it leaves all conversion to `settle`."""

@@ -48,6 +48,21 @@ class Sample(NamedTuple):
     position: int | None = None
     files: tuple[File, ...] = ()
     fields: tuple[Field, ...] = ()
+    thumbnail: str | None = None  # from a scan: a PNG in base64
+
+
+class Profile(NamedTuple):
+    """One field, over all the samples of a scan."""
+
+    field: str
+    count: int  # type: ignore[assignment]
+    types: tuple[tuple[str, int], ...]  # with their counts, the commonest first
+    dtypes: tuple[tuple[str, int], ...]
+    shape: tuple[tuple[int, int], ...]  # each dimension's least and greatest size; equal where it is fixed
+    sizes: tuple[tuple[tuple[int, int], ...], ...]  # a histogram for each dimension
+    range: str | None
+    empty: float  # the share
+    labels: tuple[tuple[int, int], ...]
 
 
 class Step(NamedTuple):
@@ -103,6 +118,7 @@ class Report:
     samples: tuple[Sample, ...] = ()
     trace: tuple[Trace, ...] = ()
     findings: tuple[Finding, ...] = ()
+    profile: tuple[Profile, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "summary", clean(self.summary, 400))
@@ -128,6 +144,11 @@ class Report:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
+    def _repr_html_(self) -> str:
+        from . import html
+
+        return html.fragment(self)
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data: one line of the log."""
         return {
@@ -143,6 +164,7 @@ class Report:
             "samples": _to_json(self.samples),
             "trace": _to_json(self.trace),
             "findings": [finding.to_dict() for finding in self.findings],
+            **({"profile": _to_json(self.profile)} if self.kind == "scan" else {}),
         }
 
     @classmethod
@@ -161,6 +183,7 @@ class Report:
                 samples=tuple(map(_sample_from_json, data["samples"])),
                 trace=tuple(map(_trace_from_json, data["trace"])),
                 findings=tuple(map(Finding.from_dict, data["findings"])),
+                profile=tuple(Profile(**{k: _tuples(v) for k, v in row.items()}) for row in data.get("profile", ())),
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"not a safeloader report: {clean(repr(error))}") from error
@@ -173,6 +196,10 @@ def _to_json(value: Any) -> Any:
             for name, item in value._asdict().items()
         }
     return [_to_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _sample_from_json(data: Mapping[str, Any]) -> Sample:

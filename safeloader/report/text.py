@@ -12,7 +12,7 @@ from .sanitize import escape, shorten
 from .steps import align
 
 if TYPE_CHECKING:
-    from .model import File, Finding, Report, Sample, Trace, Where
+    from .model import File, Finding, Profile, Report, Sample, Trace, Where
 
 Block = tuple[str, list[str]]
 
@@ -21,12 +21,13 @@ _MOST_SAMPLES = 4
 _MOST_FINDINGS = 12
 _MOST_FINDING_LINES = 15
 _MOST_STEPS = 9
+_MOST_ROWS = 40
 _LABELS = {"frame": "line", "stack": "stack", "replay": "replay"}
 
 
 def render(report: Report) -> str:
     lines = [f"safeloader: {report.summary}"]
-    for label, body in _blocks(report):
+    for label, body in _scan_blocks(report) if report.kind == "scan" else _blocks(report):
         for number, line in enumerate(body):
             lines.append(f"  {'' if number else label:<7} {line}".rstrip())
     return "\n".join(map(escape, lines))
@@ -59,6 +60,35 @@ def _blocks(report: Report) -> Iterator[Block]:
         yield "help", _wrap(advice)
 
 
+def _scan_blocks(report: Report) -> Iterator[Block]:
+    """The profile first, so that the findings are where the eye lands."""
+    if len(rows := profile_rows(report.profile)) > 1:
+        more = [f"and {len(rows) - _MOST_ROWS} more"] if len(rows) > _MOST_ROWS else []
+        yield "fields", [line[2:] for line in table(rows[:_MOST_ROWS])] + more
+    for finding in report.findings[:_MOST_ROWS]:
+        headline, *details = finding.message.split("\n")
+        yield finding.severity, [*_wrap(headline), *details, *(_wrap(f"help: {finding.help}") if finding.help else [])]
+    if len(report.findings) > _MOST_ROWS:
+        yield "more", [f"{words.count(len(report.findings) - _MOST_ROWS, 'finding')} in the JSON and HTML reports"]
+
+
+def profile_rows(profiles: Sequence[Profile]) -> list[list[str]]:
+    """A heading, and a row for each field that is more than a holder of others."""
+
+    def shares(counts: Sequence[tuple[object, int]], most: int = 3) -> str:
+        listed = [f"{name}: {count:,}" if len(counts) > 1 else str(name) for name, count in counts[:most]]
+        return ", ".join(listed + ["..."] * (len(counts) > most))
+
+    rows = [["field", "type", "dtype", "shape", "range", "empty", "labels"]]
+    for row in profiles:
+        holds_others = any(other.field.startswith((f"{row.field}[", f"{row.field}.")) for other in profiles)
+        if row.shape or row.empty or len(row.types) > 1 or not holds_others:
+            shape = ", ".join(str(least) if least == most else f"{least}..{most}" for least, most in row.shape)
+            described = [row.field, shares(row.types), shares(row.dtypes), shape and f"[{shape}]", row.range or ""]
+            rows.append([*described, f"{100 * row.empty:.3g}%" if row.empty else "", shares(row.labels, 5)])
+    return rows
+
+
 def _wrap(text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
 
@@ -82,10 +112,10 @@ def _samples(report: Report) -> list[str]:
 def _sample(sample: Sample) -> str:
     name = f"dataset[{show_index(sample.index)}]" if sample.position is None else f"position {sample.position}"
     facts = [sample.origin] if sample.origin else []
-    return f"{name} is {', '.join(facts + [_file(file) for file in sample.files])}"
+    return f"{name} is {', '.join(facts + [describe_file(file) for file in sample.files])}"
 
 
-def _file(file: File) -> str:
+def describe_file(file: File) -> str:
     return f"{file.path} ({'missing' if file.size is None else words.size(file.size)})"
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -92,9 +91,7 @@ def _healthy_report(job: Job, memory: int | None) -> Report:
     findings = [Finding("payload-size", "note", "\n".join([message, *table(rows)]))]
     if memory is not None:
         # The trial worker had copies of the tensors, which real ones share.
-        findings.append(
-            _memory_finding(job.num_workers or min(os.cpu_count() or 1, 8), max(memory - tensors, 0), tensors)
-        )
+        findings.append(_memory_finding(job.num_workers or min(machine.cores(), 8), max(memory - tensors, 0), tensors))
     summary = "this will start with spawned workers, as on Windows: one loaded the dataset and fetched a batch"
     return Report("startup", summary, where=Where(), findings=tuple(findings))
 

@@ -36,6 +36,7 @@ class Cargo(NamedTuple):
 
     call: Call
     options: Options
+    fetcher: Callable[..., Any] | None
 
 
 class Launch(NamedTuple):
@@ -127,10 +128,9 @@ class _Child:
         if failure is not None:
             return _Answering(lambda index, plan: failure)
         self._codec.keep_shared(value for _, value in inventory({"dataset": dataset}))
+        make = self._cargo.fetcher or make_fetcher
         host = Host(self._slots, self._codec, self._inherited)
-        return _Answering(
-            make_fetcher(dataset, stream, collate_fn, batched, drop_last, self._cargo.options, host).fetch
-        )
+        return _Answering(make(dataset, stream, collate_fn, batched, drop_last, self._cargo.options, host).fetch)
 
     def _encoded(self, error: Exception, stage: str) -> Parcel:
         return self._codec.encode_outcome(Failed(Failure.of(error, stage)))

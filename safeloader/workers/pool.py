@@ -110,7 +110,7 @@ class Pool:
 
     def _prepare(self, options: Options, is_first: bool = False) -> preflight.Shipment:
         assert self._call is not None
-        cargo = child.Cargo(self._call, options._replace(log=None))
+        cargo = child.Cargo(self._call, options._replace(log=None), self._job.fetcher)
         shipment = preflight.prepare(
             self._job, cargo, self._announcer, None if is_first else self.hub.codec.definitions
         )

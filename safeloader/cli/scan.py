@@ -1,0 +1,66 @@
+"""Read every sample, and report the bad ones and a profile of each field."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from ..delivery.announcer import current_rank
+from ..errors import report_of
+from ..report import Report, html
+from ..scanning import scan
+from . import target
+from .usage import UsageError, print_report, stdout_kept_for_the_report
+
+_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", help=target.HELP)
+    parser.add_argument("--num-workers", "--workers", type=int, metavar="N", help="default: one for each core, up to 8")
+    parser.add_argument("--limit", type=int, metavar="N", help="read N samples: a random choice, or a stream's first")
+    parser.add_argument("--seed", type=int, default=0, help="for that choice, and for random transforms")
+    parser.add_argument("--repeats", type=int, default=1, metavar="N", help="read each sample N times")
+    parser.add_argument("--sample-timeout", type=float, metavar="SECONDS", help="default: 120")
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="print the report as JSON, or write it to FILE"
+    )
+    parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
+
+
+def run(options: argparse.Namespace) -> int:
+    for name in (options.html, options.json):
+        if name not in (None, "-") and (Path(name).is_dir() or not os.access(Path(name).parent, os.W_OK)):
+            raise UsageError(f"cannot write {name}")
+    with stdout_kept_for_the_report():
+        subject = target.load(options.target)
+        joins_the_ranks = "TORCHELASTIC_RUN_ID" in os.environ and current_rank() is None
+        if joins_the_ranks:
+            torch.distributed.init_process_group("gloo")
+        report, rank = _scan(subject, options), current_rank()
+        if joins_the_ranks:
+            torch.distributed.destroy_process_group()
+    if rank:
+        return 0  # torchrun would end rank 0 before it had printed
+    status = print_report(report, options.json == "-")
+    if options.html:
+        Path(options.html).write_text(html.page(report), encoding="utf-8")
+    if options.json not in (None, "-"):
+        Path(options.json).write_text(json.dumps(report.to_dict()) + "\n", encoding="utf-8")
+    return status or _INTERRUPTED * any(finding.code == "partial-scan" for finding in report.findings)
+
+
+def _scan(subject: object, options: argparse.Namespace) -> Report:
+    settings = {name: getattr(options, name) for name in ("num_workers", "limit", "seed", "repeats", "sample_timeout")}
+    try:
+        return scan(subject, **settings)
+    except Exception as error:
+        if (report := report_of(error)) is not None:
+            return report
+        if isinstance(error, ValueError):
+            raise UsageError(str(error)) from error
+        raise
