@@ -1,6 +1,8 @@
 """A drop-in PyTorch DataLoader whose failures name the sample, the field and the cause."""
 
 from .errors import SafeLoaderError, SafeLoaderWarning, report_of
+from .integrations.installation import install, uninstall
+from .integrations.protection import protect
 from .loader import SafeLoader
 from .recovery.finite import require_finite
 from .report import Finding, Report
@@ -16,7 +18,10 @@ __all__ = [
     "SafeLoaderError",
     "SafeLoaderWarning",
     "check_spawn",
+    "install",
+    "protect",
     "report_of",
     "require_finite",
     "scan",
+    "uninstall",
 ]

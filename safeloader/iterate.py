@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from ._torch.contract import missing_names
-from .delivery.history import History
+from .delivery.history import History, history_of
 from .job import Job
+from .options import Options
 
+before_iterating: Callable[[DataLoader[Any]], None] | None = None  # for `safeloader run --scan`
 _has_warned_of_torch = False
 
 
@@ -26,6 +29,21 @@ def is_supported() -> bool:
             "DataLoader and its own options have no effect. A newer safeloader may support this torch."
         )
     return not missing
+
+
+def options_of(loader: DataLoader[Any]) -> Options:
+    """A SafeLoader's or a protected loader's own, and for any other the defaults."""
+    options: Options = getattr(loader, "_safeloader_options", Options())
+    return options
+
+
+def iterator_for(loader: DataLoader[Any], options: Options) -> Any:
+    """None on a torch that is not supported."""
+    if not is_supported():
+        return None
+    if before_iterating is not None and get_worker_info() is None:
+        before_iterating(loader)
+    return make_iterator(loader, Job.of(loader, options), history_of(loader))
 
 
 def make_iterator(loader: DataLoader[Any], job: Job, history: History) -> Any:

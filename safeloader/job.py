@@ -69,6 +69,10 @@ class Job(NamedTuple):
             "recover_from": self.options.recover_from,
         }
 
+    @property
+    def has_a_length(self) -> bool:
+        return hasattr(self.dataset if self.is_stream else self.sampler, "__len__")
+
     def count_samples(self) -> int | None:
         try:
             if self.is_stream:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from . import iterate
-from .delivery.history import History
+from .delivery.history import history_of
 from .delivery.stats import Stats
-from .job import Job
+from .integrations.explaining import Explaining
 from .options import Options
 from .report import Report
 
@@ -86,7 +87,6 @@ class SafeLoader(DataLoader[T_co]):
         self.retries = retries
         self.recover_from = recover_from
         self.max_failures = max_failures
-        self._safeloader_history = History()
         if not in_order and not _HAS_IN_ORDER:
             raise ValueError("in_order=False needs torch 2.6 or later")
         super().__init__(
@@ -110,22 +110,29 @@ class SafeLoader(DataLoader[T_co]):
         )
         Options.of(self)
 
+    @property
+    def _safeloader_options(self) -> Options:
+        return Options.of(self)
+
     def _get_iterator(self) -> Any:
-        if not iterate.is_supported():
-            return super()._get_iterator()
-        return iterate.make_iterator(self, Job.of(self, Options.of(self)), self._safeloader_history)
+        iterator = iterate.iterator_for(self, self._safeloader_options)
+        return super()._get_iterator() if iterator is None else iterator
 
     @property
     def failures(self) -> Sequence[Report]:
         """The latest 1,000 failures that were recovered from. The log has them all."""
-        return list(self._safeloader_history.failures)
+        return list(history_of(self).failures)
 
     @property
     def last_indices(self) -> list[Any] | None:
         """The dataset indices in the batch last yielded. None before the first, and for a stream."""
-        indices = self._safeloader_history.last_indices
-        return None if indices is None else list(indices)
+        return history_of(self).copy_of_last_indices()
 
     def stats(self) -> Stats:
         """The share of time spent waiting for data, the slowest samples, and each worker's memory."""
-        return self._safeloader_history.timing.frozen(self._safeloader_history.batches)
+        history = history_of(self)
+        return history.timing.frozen(history.batches)
+
+    def explain(self) -> AbstractContextManager[None]:
+        """Around the loop or the step: an exception from the body gains a report on the batch in hand."""
+        return Explaining(history_of(self))

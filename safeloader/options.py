@@ -33,6 +33,13 @@ class Options(NamedTuple):
     def recovers(self) -> bool:
         return self.on_error != "raise"
 
+    def amended(self, changes: dict[str, Any]) -> Options:
+        if unknown := changes.keys() - set(self._fields):
+            raise TypeError(
+                f"unknown option {clean(', '.join(sorted(unknown)))}; the options are {', '.join(self._fields)}"
+            )
+        return self._replace(**changes)
+
     def checked(self, num_workers: int | None = None) -> Options:
         self._require("replay", isinstance(self.replay, bool), "True or False")
         self._require("validate", self.validate is None or callable(self.validate), "a function of a sample, or None")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from .iterate import options_of
 from .job import Job
 from .options import Options
 from .report.sanitize import clean
@@ -22,8 +23,8 @@ def is_dataset(value: Any) -> bool:
 def job_for(dataset_or_loader: Any) -> Job:
     """A bare dataset's samples are not collated: nothing says that they should fit together."""
     if isinstance(dataset_or_loader, DataLoader):
-        is_ours = hasattr(dataset_or_loader, "_safeloader_history")
-        return Job.of(dataset_or_loader, Options.of(dataset_or_loader) if is_ours else Options())
+        loader = vars(dataset_or_loader).get("base_dataloader", dataset_or_loader)  # Accelerate's wrappers
+        return Job.of(loader, options_of(loader))
     if not is_dataset(dataset_or_loader):
         raise TypeError(f"expected a dataset or a DataLoader, not {clean(type(dataset_or_loader).__name__)}")
     return Job.of(DataLoader(dataset_or_loader, collate_fn=list), Options())

@@ -165,9 +165,9 @@ def eventually(condition, seconds=10):
     return condition()
 
 
-def run_on_two_ranks(folder, *arguments, **options):
+def run_on_two_ranks(folder, *arguments, launcher=(), **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return run_python(folder, *torchrun, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"}, **options)
+    return run_python(folder, *launcher, *torchrun, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"}, **options)

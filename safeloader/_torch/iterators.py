@@ -23,6 +23,7 @@ class _Delivering(dataloader._BaseDataLoaderIter):
 
     def __next__(self) -> Any:
         timing, asked = self._epoch.history.timing, time.perf_counter()
+        self._epoch.in_hand.before_asking()
         try:
             return super().__next__()
         except BaseException as error:

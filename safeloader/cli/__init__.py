@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..report.sanitize import clean
-from . import check, doctor, scan, show
+from . import check, doctor, run, scan, show
 from .usage import UsageError
 
-_COMMANDS = {"check": check, "scan": scan, "show": show, "doctor": doctor}
+_COMMANDS = {"check": check, "scan": scan, "run": run, "show": show, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

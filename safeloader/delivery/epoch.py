@@ -14,6 +14,7 @@ from ..fetching.sources import keys_of
 from ..job import Job
 from ..recovery.ledger import Recovery
 from ..report import Where
+from . import in_hand
 from .announcer import Announcer, caused_by, current_rank, warn
 from .history import History
 from .task import Task
@@ -36,6 +37,9 @@ class Epoch:
         self.delivered = 0
         history.epochs += 1
         history.timing.begin_epoch()
+        self.in_hand = history.in_hand = in_hand.InHand(job, self.number)
+        if in_hand.on_new_epoch is not None:
+            in_hand.on_new_epoch(history)
         self._say_summary()
         self.recovery = Recovery(job, history, announcer, seed, self.number) if job.options.recovers else None
 
@@ -64,6 +68,7 @@ class Epoch:
         if not self._is_stream:
             members = outcome.members
             history.last_indices = task.keys if members is None else _picked(task.candidates, members)
+        self.in_hand.batches.append(in_hand.Held(outcome.data, outcome.size, history.last_indices, self.delivered - 1))
         for seconds, position in outcome.slow:
             index = outcome.stream_start + position if self._is_stream else task.keys[position]
             history.timing.note_slow(index, seconds)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..evidence.misfit import Record
 from ..report import Report
+from .in_hand import InHand
 from .stats import Timing
 
 FAILURES_KEPT = 1000
@@ -24,10 +25,22 @@ class History:
         self.warned_of: set[Hashable] = set()
         self.unsaid_summary: str | None = None  # of an epoch that was left before its end
         self.timing = Timing()
+        self.in_hand = InHand()
 
     @property
     def record(self) -> Record:
         return Record(self.batches, self.samples)
 
+    def copy_of_last_indices(self) -> list[Any] | None:
+        return None if self.last_indices is None else list(self.last_indices)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "last_indices": None}  # an index need not pickle
+
+
+def history_of(loader: Any) -> History:
+    """Kept on the loader, whoever built it."""
+    if "_safeloader_history" not in vars(loader):
+        vars(loader)["_safeloader_history"] = History()
+    history: History = vars(loader)["_safeloader_history"]
+    return history

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .structure import attributes_of, container_family
+from .structure import attributes_of, container_family, is_graph
 
 _DEEPEST = 30
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -53,6 +53,11 @@ def rebuilt_tuple(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...
 
 def with_attributes(original: Any, attributes: dict[str, Any]) -> Any:
     """A twin made without `__init__`, `__getstate__` or `__setattr__`, any of which may do more than copy."""
+    if is_graph(original):
+        graph = copy.copy(original)
+        for name in attributes_of(original).keys() | attributes.keys():
+            graph[name] = attributes.get(name)  # None removes it
+        return graph
     twin = object.__new__(type(original)) if type(original).__module__ != "types" else copy.copy(original)
     fill(twin, attributes)
     return twin

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import keyword
+import sys
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..report.sanitize import clean
 from .user_code import is_user_class
+
+_NO_RECORD = (torch.Tensor, np.ndarray, enum.Enum, int, float)
 
 
 def attribute_step(name: str) -> str:
@@ -25,8 +32,16 @@ def key_step(key: Any) -> str:
         return f"[<{type(key).__name__}>]"
 
 
+def is_graph(value: Any) -> bool:
+    """torch_geometric's Data, which is no Mapping and keeps its fields in a store."""
+    module = sys.modules.get("torch_geometric.data.data")
+    return module is not None and issubclass(type(value), getattr(module, "Data", ())) and "_store" in vars(value)
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """What an instance stores, read without running its properties or `__getattr__`."""
+    if is_graph(value):
+        return dict(value.to_dict())
     found: dict[str, Any] = {}
     with contextlib.suppress(Exception):
         found.update(object.__getattribute__(value, "__dict__"))
@@ -48,7 +63,8 @@ def container_family(value: Any) -> str | None:
         return None
     if issubclass(cls, Sequence):
         return "sequence"
-    return "record" if dataclasses.is_dataclass(cls) or cls is SimpleNamespace or is_user_class(cls) else None
+    is_a_record = dataclasses.is_dataclass(cls) or cls is SimpleNamespace or is_graph(value)
+    return "record" if is_a_record or (is_user_class(cls) and not issubclass(cls, _NO_RECORD)) else None
 
 
 def parts_of(value: Any, limit: int) -> dict[str, Any]:

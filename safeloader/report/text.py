@@ -22,7 +22,7 @@ _MOST_FINDINGS = 12
 _MOST_FINDING_LINES = 15
 _MOST_STEPS = 9
 _MOST_ROWS = 40
-_LABELS = {"frame": "line", "stack": "stack", "replay": "replay"}
+_LABELS = {"frame": "line", "stack": "stack", "replay": "replay", "batch": "batch"}
 
 
 def render(report: Report) -> str:
@@ -40,6 +40,10 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _blocks(report: Report) -> Iterator[Block]:
+    if report.kind == "step" and len(report.findings) == 1:  # nothing stands out, so two lines will do
+        who, *rows = report.findings[0].message.split("\n")
+        yield "batch", [shorten(f"{who}: {'; '.join(' '.join(row.split()) for row in rows)}", 2 * _WIDTH)]
+        return
     if place := _where(report.where):
         yield "where", [place]
     yield "sample", _samples(report)
@@ -123,7 +127,10 @@ def _finding(finding: Finding, summary: str) -> Block:
     headline, *details = finding.message.split("\n")
     if finding.field is not None and finding.code not in _LABELS:
         named = headline if finding.field in headline else f"{finding.field}: {headline}"
-        return "field", [*_wrap(finding.field if headline == summary else named), *details]
+        return "suspect" if finding.severity == "warning" and headline.startswith("batch") else "field", [
+            *_wrap(finding.field if headline == summary else named),
+            *details,
+        ]
     label = _LABELS.get(finding.code, "cause" if finding.severity == "error" else finding.severity)
     if headline == summary:
         return label, [line.removeprefix("  ") for line in details]

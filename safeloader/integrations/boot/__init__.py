@@ -1,0 +1,1 @@
+"""`safeloader run` puts this folder on PYTHONPATH, for its sitecustomize."""

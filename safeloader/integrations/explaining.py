@@ -1,0 +1,33 @@
+"""`with loader.explain():`"""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..delivery.announcer import Announcer
+from ..delivery.history import History
+from ..errors import report_of
+
+
+class Explaining:
+    def __init__(self, history: History) -> None:
+        self._history = history
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (twin := explained(error, self._history)) is not error:
+            raise twin from twin.__cause__  # Python 3.10, where a note would not be shown
+
+
+def explained(error: BaseException, history: History) -> BaseException:
+    """The error with a report on the batch in hand, if there is one and the error has no report yet."""
+    in_hand = history.in_hand
+    is_the_steps = isinstance(error, Exception) and not isinstance(error, StopIteration) and report_of(error) is None
+    if is_the_steps and in_hand.batches and in_hand.job is not None:
+        from ..diagnosis.step import diagnose
+
+        with contextlib.suppress(Exception):  # the batch is the user's, and must not hide their error
+            return Announcer(in_hand.job.options, history).on(error, diagnose(error, in_hand))
+    return error

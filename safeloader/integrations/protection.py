@@ -1,0 +1,101 @@
+"""Upgrade one loader that someone else built."""
+
+from __future__ import annotations
+
+import copyreg
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from .. import iterate
+from ..delivery.announcer import warn
+from ..delivery.history import history_of
+from ..loader import SafeLoader
+from ..options import Options
+
+Loader = TypeVar("Loader")
+
+_WAYS_TO_THE_STOCK_ITERATOR = {"super", "__iter__", "_get_iterator"}
+_warned_of: set[str] = set()
+
+
+def protect(loader: Loader, **options: Any) -> Loader:
+    """Give a DataLoader, or a subclass's instance, SafeLoader's behaviour and options. Returns the same loader.
+
+    It keeps its class's behaviour, and gains `failures`, `last_indices`, `stats()` and `explain()`.
+    """
+    inner: Any = getattr(loader, "__dict__", {}).get("base_dataloader", loader)  # Accelerate's wrappers
+    if not isinstance(inner, DataLoader):
+        raise TypeError(f"protect needs a DataLoader, not {type(loader).__name__}")
+    chosen = iterate.options_of(inner).amended(options).checked(inner.num_workers)
+    if isinstance(inner, SafeLoader):
+        vars(inner).update(chosen._asdict())
+    elif _makes_its_own_iterator(type(inner)):
+        warn_that_it_is_not_covered(inner)
+        return loader
+    else:
+        original = getattr(type(inner), "_safeloader_original", type(inner))
+        object.__setattr__(inner, "__class__", _protected_class(original, chosen))
+    inner._iterator = None  # persistent workers start again, with these options
+    return loader
+
+
+def warn_that_it_is_not_covered(loader: Any) -> None:
+    name = f"{type(loader).__module__}.{type(loader).__qualname__}"
+    if name not in _warned_of:
+        _warned_of.add(name)
+        warn(f"safeloader: {name} makes its own iterator, so it is not covered and runs as before")
+
+
+def _makes_its_own_iterator(cls: type) -> bool:
+    subclasses = cls.__mro__[: cls.__mro__.index(DataLoader)]
+    overrides = [
+        vars(base).get(name) for base in subclasses if base is not _Protected for name in ("__iter__", "_get_iterator")
+    ]
+    codes = [method.__code__ for method in overrides if isinstance(method, types.FunctionType)]
+    return any(_WAYS_TO_THE_STOCK_ITERATOR.isdisjoint(code.co_names) for code in codes)
+
+
+class _UnlessItHasItsOwn:
+    """A property that gives way to an instance attribute of the same name."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __get__(self, loader: Any, cls: type) -> Any:
+        return self if loader is None else self._read(loader)
+
+
+class _Protected(DataLoader[Any]):
+    """Comes after the loader's own class, whose overrides therefore still run."""
+
+    _safeloader_options: Options
+    _safeloader_original: type
+
+    failures = _UnlessItHasItsOwn(lambda loader: list(history_of(loader).failures))
+    last_indices = _UnlessItHasItsOwn(lambda loader: history_of(loader).copy_of_last_indices())
+    stats = SafeLoader.stats
+    explain = SafeLoader.explain
+
+    def _get_iterator(self) -> Any:
+        iterator = iterate.iterator_for(self, self._safeloader_options)
+        return super()._get_iterator() if iterator is None else iterator
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        maker, arguments, *state = super().__reduce_ex__(protocol)
+        if maker is not copyreg.__newobj__:  # type: ignore[attr-defined]
+            return maker, arguments, *state
+        return _blank, (self._safeloader_original, self._safeloader_options), *state
+
+
+def _protected_class(original: type, options: Options) -> type:
+    """The options live on the class, so that they survive a framework's rebuilding the loader."""
+    namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    namespace |= {"_safeloader_options": options, "_safeloader_original": original}  # type: ignore[dict-item]
+    return type(original.__name__, (_Protected,) if original is DataLoader else (original, _Protected), namespace)
+
+
+def _blank(original: type, options: Options) -> Any:
+    return object.__new__(_protected_class(original, options))

@@ -1,0 +1,62 @@
+import datasets
+import pytest
+import torch
+from planted import BAD
+from support import read_log, run_python
+from transformers import Trainer, TrainingArguments
+
+from safeloader import install, report_of
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+    def forward(self, x):
+        self.seen += x.tolist()
+        assert x.isfinite().all()
+        return {"loss": self.layer(x[:, None]).sum()}
+
+
+def parse(rows):
+    return {"x": [float(text) for text in rows["text"]]}
+
+
+def trainer(bad="oops", **options):
+    dataset = datasets.Dataset.from_dict({"text": [bad if n == BAD else str(n) for n in range(32)]}).with_transform(
+        parse
+    )
+    settings = {
+        "per_device_train_batch_size": 4,
+        "num_train_epochs": 1,
+        "save_steps": 1,
+        "remove_unused_columns": False,
+    }
+    arguments = TrainingArguments("out", use_cpu=True, report_to=[], disable_tqdm=True, **settings | options)
+    return Trainer(Model(), arguments, train_dataset=dataset)
+
+
+def test_a_bad_sample_raises():
+    install()
+    with pytest.raises(ValueError) as caught:
+        trainer().train()
+    assert (report_of(caught.value).indices, report_of(caught.value).where.stage) == ((BAD,), "__getitems__")
+
+
+def test_it_is_replaced_also_after_resuming(tmp_path):
+    install(on_error="replace", log="log.jsonl")
+    (whole := trainer()).train()
+    assert len(whole.model.seen) == 32 and set(whole.model.seen) == set(range(32)) - {BAD}
+    (resumed := trainer()).train(resume_from_checkpoint="out/checkpoint-1")
+    assert len(resumed.model.seen) == 28 and set(resumed.model.seen) == set(range(32)) - {BAD, *whole.model.seen[:4]}
+    assert [report["indices"] for report in read_log(tmp_path / "log.jsonl")] == [[BAD], [BAD]]
+
+
+def test_an_uncaught_error_covers_the_accumulated_batches(tmp_path):
+    status, output = run_python(tmp_path, "-m", "safeloader", "run", __file__)
+    assert status == 1 and "the Trainer has read ahead" in output and f"holds NaN in sample {BAD}" in output, output
+
+
+if __name__ == "__main__":
+    trainer("nan", gradient_accumulation_steps=4).train()

@@ -1,0 +1,59 @@
+import albumentations
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import report_for, workers
+from test_scan import make_photos
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from safeloader import SafeLoader
+
+
+class Albumented:
+    def __init__(self):
+        self.steps = albumentations.Compose([albumentations.RandomCrop(32, 32), albumentations.HorizontalFlip()])
+
+    def __call__(self, image):
+        return torch.from_numpy(self.steps(image=np.array(image))["image"].copy())
+
+
+def folder(root, library):
+    make_photos(root, {22: "CMYK"})
+    steps = v2.Compose([v2.RandomCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    return ImageFolder(root, steps if library == "v2" else Albumented(), loader=Image.open)
+
+
+@pytest.mark.parametrize(
+    ("library", "step", "output"),
+    [("v2", "ToImage", "uint8[4, 32, 32]"), ("albumentations", "RandomCrop", "uint8[32, 32, 4]")],
+)
+def test_it_is_traced_step_by_step_or_replaced(tmp_path, library, step, output):
+    dataset = folder(tmp_path, library)
+    report = report_for(dataset, batch_size=8, **workers(1))
+    assert (report.indices, report.replay) == ((22,), "reproduced") and "22.jpg" in str(report)
+    assert (step, output) in [(row.name, row.output) for row in report.trace[0].steps] and len(
+        report.trace[0].steps
+    ) < 12
+    assert [len(images) for images, _ in SafeLoader(dataset, 8, on_error="replace")] == [8] * 5
+
+
+class RarelyTooSmall:
+    def __init__(self):
+        steps = [albumentations.CenterCrop(4, 4, p=0.003), albumentations.RandomCrop(8, 8)]
+        self.steps = albumentations.Compose(steps, seed=1)
+
+    def __len__(self):
+        return 20_000
+
+    def __getitem__(self, index):
+        return self.steps(image=np.zeros((16, 16, 3), np.uint8))["image"]
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_rare_albumentations_failure_is_reproduced(count):
+    report = report_for(RarelyTooSmall(), batch_size=8, **workers(count))
+    assert report.replay == "reproduced" and [row.name for row in report.trace[0].steps if row.first_difference] == [
+        "CenterCrop"
+    ]
