@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -57,6 +58,50 @@ def speed(dataset: Any, **options: Any) -> Measure:
     )
 
 
+def median_of(count: int, measure: Measure) -> Measure:
+    """For a small difference: with short turns, a noisy machine slows both sides alike."""
+    return lambda: statistics.median(measure() for _ in range(count))
+
+
+def scaled(length: int, batch_size: int, factor: int) -> Measure:
+    large, small = workloads.Tabular(length), workloads.Tabular(64_000)
+    return ratio(
+        lambda: epoch(safeloader.SafeLoader, large, batch_size=batch_size, num_workers=2) / factor,
+        lambda: epoch(safeloader.SafeLoader, small, batch_size=64, num_workers=2),
+    )
+
+
+def time_to_fail(loader: Any) -> float:
+    began = time.perf_counter()
+    try:
+        list(loader)
+    except Exception as error:
+        if safeloader.report_of(error) is not None:
+            return time.perf_counter() - began
+    raise RuntimeError("no report was raised")
+
+
+def time_to_report() -> float:
+    dataset = workloads.OneOddSample(512)
+    clean = epoch(safeloader.SafeLoader, dataset, batch_size=256, sampler=range(511), num_workers=2)
+    return time_to_fail(safeloader.SafeLoader(dataset, 256, num_workers=2)) - clean
+
+
+def time_to_find_a_lambda() -> float:
+    rows: Any = [workloads.Sized(number) for number in range(1_000_000)]
+    rows[-1].length = lambda: 0
+    return time_to_fail(safeloader.SafeLoader(rows, num_workers=1, multiprocessing_context="spawn"))
+
+
+def probe(words: str) -> float:
+    """Memory and import time are measured in a fresh process."""
+    return float(subprocess.check_output([sys.executable, str(ROOT / "scripts" / "probes.py"), *words.split()]))
+
+
+def probes(top: str, bottom: str) -> Measure:
+    return ratio(lambda: probe(top), lambda: probe(bottom))
+
+
 def cases(folder: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
     two = {"num_workers": 2, "shuffle": True}
     jpegs = functools.partial(workloads.Jpegs, 1600, folder)
@@ -77,7 +122,7 @@ def cases(folder: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
         "jpeg": ("speed: JPEG decoding, batch 32, 2 workers", lambda: speed(jpegs(), batch_size=32, **two)),
         "no-workers": (
             "speed: tabular, batch 64, no workers",
-            lambda: speed(workloads.Tabular(128_000), batch_size=64, shuffle=True),
+            lambda: median_of(40, speed(workloads.Tabular(6400), batch_size=64, shuffle=True)),
         ),
         "spawn": (
             "speed: 4 spawned workers, 200,000 paths, short epoch",
@@ -96,6 +141,29 @@ def cases(folder: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
                 functools.partial(safe, jpegs(), batch_size=32, **two),
             ),
         ),
+        "scan": (
+            "time: scan of JPEG files / DataLoader epoch",
+            lambda: ratio(
+                lambda: seconds(lambda: safeloader.scan(DataLoader(jpegs(), 32), num_workers=2)),
+                lambda: epoch(DataLoader, jpegs(), batch_size=32, **two),
+            ),
+        ),
+        "report": ("seconds: a report, less the epoch without the fault", lambda: time_to_report),
+        "search": ("seconds: one lambda among a million objects", lambda: time_to_find_a_lambda),
+        "import": ("milliseconds: import safeloader, after torch", lambda: lambda: probe("import")),
+        "memory": (
+            "memory: peak of all processes / DataLoader's",
+            lambda: probes("peak SafeLoader", "peak DataLoader"),
+        ),
+        "epochs": ("memory: main process after 100 epochs / after 5", lambda: lambda: probe("growth")),
+        "batch-time": ("time: batch 640 / batch 64, the same samples", lambda: scaled(64_000, 640, 1)),
+        "dataset-time": ("time per sample: 640,000 samples / 64,000", lambda: scaled(640_000, 64, 10)),
+        "batch-memory": (
+            "memory: batch 640 of 640,000 / DataLoader's",
+            lambda: probes("large SafeLoader", "large DataLoader"),
+        ),
+        "scan-memory": ("memory: scan of 1,000,000 samples / 100,000", lambda: probes("scan 1000000", "scan 100000")),
+        "failure-memory": ("memory: 100,000 failures / 10,000", lambda: probes("failures 100000", "failures 10000")),
     }
 
 

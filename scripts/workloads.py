@@ -87,3 +87,13 @@ class Paths(Sized):
 class OneOddSample(Sized):
     def __getitem__(self, index: int) -> Any:
         return {"image": torch.zeros(4 if index == self.length - 1 else 3, 32, 32), "label": index}
+
+
+class Counting(Sized):
+    def __getitem__(self, index: int) -> Any:
+        return {"tokens": [1] * (1 + index % 40), "label": index % 10}
+
+
+class HalfBad(Sized):
+    def __getitem__(self, index: int) -> Any:
+        return 1 / (index % 2)

@@ -64,6 +64,10 @@ class Acting:
         return index
 
 
+def fail():
+    raise OSError("unreadable")
+
+
 def segfault():
     import faulthandler
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 from support import (
     ROOT,
+    Acting,
     Items,
+    fail,
     failure_of,
     needs_torchrun,
     read_log,
@@ -24,7 +26,7 @@ from torch.utils.data import DataLoader, dataloader
 from safeloader import SafeLoader, install, protect, report_of, uninstall
 from safeloader.cli import main
 
-BROKEN = Items(6, odd={3: OSError("bad")})
+BROKEN = Acting(6, {3: fail})
 
 
 @pytest.fixture(autouse=True)

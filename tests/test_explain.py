@@ -57,7 +57,7 @@ def test_an_empty_annotation():
 
 def test_suspects_in_the_whole_batch():
     report = explained(SafeLoader([(np.ones(3), np.int32(1))] * 5, 4), at=1)
-    assert codes(report) == ["batch", "int32-labels", "float64-input", "batch-of-one"]
+    assert codes(report) == ["batch", "float64-input", "int32-labels", "batch-of-one"]
 
 
 class Untouchable(torch.Tensor):

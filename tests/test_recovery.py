@@ -15,6 +15,7 @@ from support import (
     Items,
     Once,
     codes,
+    fail,
     failure_of,
     hang,
     kill_self,
@@ -181,10 +182,6 @@ def test_a_timeout_is_skipped_with_pinning_and_persistent_workers(pinning):
     loader = SafeLoader(Acting(12, {5: hang}), 2, collate_fn=pinnables, **options, **workers())
     items = [item for batch in loader for item in batch]
     assert [item.index for item in items] == [n for n in range(12) if n != 5] and all(item.pinned_in for item in items)
-
-
-def fail():
-    raise OSError("flaky")
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Acting, Items, Once, failure_of, hang, report_for, run_script, workers
+from support import Acting, Items, Once, fail, failure_of, hang, report_for, run_script, workers
 from torch.utils.data import Subset, get_worker_info
 
 from safeloader import SafeLoader
@@ -52,10 +52,6 @@ def test_every_random_stream_is_left_as_it_was():
         return random.random(), np.random.normal(), torch.rand(()).item(), dataset.own["generator"].random()
 
     assert draws_after(True) == draws_after(False)
-
-
-def fail():
-    raise OSError("flaky")
 
 
 def test_a_passing_failure_is_not_reproduced(tmp_path, mode):

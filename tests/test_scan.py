@@ -18,6 +18,7 @@ from support import (
     Acting,
     Items,
     codes,
+    fail,
     finding,
     hang,
     needs_torchrun,
@@ -133,10 +134,6 @@ def test_a_loader_is_judged_by_whether_it_can_collate():
 def test_what_only_collate_fn_minds_is_found():
     names = ["Owl" if n == 17 else "cat" for n in range(40)]
     assert scan(DataLoader(names, 8, collate_fn=lambda b: [{"cat": 0}[n] for n in b]), num_workers=0).indices == (17,)
-
-
-def fail():
-    raise OSError("bad")
 
 
 def test_it_survives_exceptions_crashes_and_hangs():

@@ -29,6 +29,7 @@ NAMES = (
     "torch.multiprocessing.reductions:reduce_storage",
     "torch.multiprocessing.reductions:reduce_tensor",
     "torch.multiprocessing.reductions:rebuild_storage_fd",
+    "torch.autograd.profiler:_is_profiler_enabled",
     "torch:UntypedStorage._share_fd_cpu_",
     "torch:UntypedStorage._cdata",
 )

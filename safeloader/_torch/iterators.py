@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch.autograd import profiler
 from torch.utils.data import DataLoader, dataloader
 
 from ..delivery.raising import drop_machinery
@@ -20,12 +22,18 @@ if TYPE_CHECKING:
 
 class _Delivering(dataloader._BaseDataLoaderIter):
     _epoch: Epoch
+    _next_data: Callable[[], Any]
 
     def __next__(self) -> Any:
         timing, asked = self._epoch.history.timing, time.perf_counter()
         self._epoch.in_hand.before_asking()
         try:
-            return super().__next__()
+            if self._epoch.is_stream or profiler._is_profiler_enabled:
+                return super().__next__()
+            # For a map-style dataset, torch's own only adds a profiler label, at a tenth of a small batch's cost.
+            batch: Any = self._next_data()
+            self._num_yielded += 1
+            return batch
         except BaseException as error:
             if isinstance(error, StopIteration):
                 self._epoch.finish()
@@ -80,7 +88,7 @@ class WorkerIterator(_Delivering, dataloader._MultiProcessingDataLoaderIter):
     def _next_data(self) -> Any:
         if self._supervisor.has_given_up:
             raise StopIteration
-        return self._supervisor.deliver(super()._next_data())  # type: ignore[no-untyped-call]
+        return self._supervisor.deliver(super()._next_data())
 
     def _shutdown_workers(self) -> None:
         # A forked worker inherits other loaders' iterators, and may collect them.

@@ -70,8 +70,9 @@ def collate_small_batches_privately(limit: int, note_large: Callable[[int], None
             try:
                 # `out` keeps a worker's rule that the first sample sets the dtype.
                 return torch.stack(batch, 0, out=first.new_empty((len(batch), *first.shape)))
-            except Exception:
-                pass  # torch's own function raises the error that DataLoader would
+            except TypeError:
+                if all(isinstance(item, torch.Tensor) for item in batch):
+                    raise  # otherwise torch's own function raises the type that DataLoader would
         return stock(batch, **options)
 
     if handlers.get(torch.Tensor) is stock:

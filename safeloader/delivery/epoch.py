@@ -32,7 +32,7 @@ class Epoch:
     ) -> None:
         self.job, self.history, self.announcer = job, history, announcer
         self._pin, self._codec = pin, codec
-        self._is_stream = job.is_stream
+        self.is_stream = job.is_stream
         self.number = history.epochs
         self.delivered = 0
         history.epochs += 1
@@ -65,12 +65,12 @@ class Epoch:
         history = self.history
         history.batches += 1
         history.samples += outcome.size
-        if not self._is_stream:
+        if not self.is_stream:
             members = outcome.members
             history.last_indices = task.keys if members is None else _picked(task.candidates, members)
         self.in_hand.batches.append(in_hand.Held(outcome.data, outcome.size, history.last_indices, self.delivered - 1))
         for seconds, position in outcome.slow:
-            index = outcome.stream_start + position if self._is_stream else task.keys[position]
+            index = outcome.stream_start + position if self.is_stream else task.keys[position]
             history.timing.note_slow(index, seconds)
         if self.recovery is not None and self.recovery.is_complete(self.delivered):
             self.finish()  # Lightning never asks for one batch more
@@ -93,7 +93,7 @@ class Epoch:
             self.recovery.check_final_share(self.where())
 
     def where(self, stage: str | None = None, task: Task | None = None, worker: int | None = None) -> Where:
-        batch = None if task is None else self.delivered if self._is_stream else task.key
+        batch = None if task is None else self.delivered if self.is_stream else task.key
         return Where(stage, self.number, batch, task.worker if task else worker, current_rank())
 
     def case(
@@ -105,12 +105,12 @@ class Epoch:
         worker: int | None = None,
     ) -> Case:
         keys: list[Any] = [] if task is None else task.candidates
-        if self._is_stream:
+        if self.is_stream:
             offsets = range(len(keys)) if candidates is None else candidates
             keys = [] if stream_start is None else [stream_start + offset for offset in offsets]
         elif candidates is not None:
             keys = _picked(keys, candidates)
-        batch = task.keys if task and not self._is_stream else []
+        batch = task.keys if task and not self.is_stream else []
         known_good = (self.history.last_indices or [])[:1]
         where = self.where(stage, task, worker)
         return Case(self.job, keys, batch, where, self.history.record, known_good, self._pin, self._codec)

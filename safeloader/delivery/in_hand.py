@@ -54,7 +54,8 @@ class InHand:
 
 
 def _frames_outside() -> list[FrameType]:
-    frames, frame = [], sys._getframe(1)
+    frames: list[FrameType] = []
+    frame = sys._getframe(1)
     while frame.f_back is not None:
         frame = frame.f_back
         if frames or not is_own_file(frame.f_code.co_filename):

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from .._torch.tensors import is_ordinary
 from .misfit import ABSENT, ASPECTS, Misfit, aspect_between, grouped
 from .structure import attribute_step, container_family, key_step
 from .values import Value, describe
@@ -31,8 +32,14 @@ def compare_columns(samples: Sequence[Any]) -> tuple[Misfit, ...]:
 
 
 def _fails(values: Iterable[Any]) -> bool:
+    column = list(values)
+    if all(map(is_ordinary, column)):  # no need to stack what may be large images
+        if len({tensor.shape for tensor in column}) > 1:
+            return True
+        if len({tensor.dtype for tensor in column}) <= 1:
+            return False
     try:
-        default_collate(list(values))
+        default_collate(column)
     except Exception:
         return True
     return False
@@ -82,11 +89,9 @@ class _Comparison:
 
     def _compare_leaves(self, path: str, column: Column) -> Column:
         """Returns the values that fit each other."""
-        values = _described(column)
-        first = next(iter(values.values()))
-        is_ordinary = first.family == "tensor" and first.quirk is None
-        if (is_ordinary and len(set(values.values())) == 1) or not _fails(column.values()):
+        if not _fails(column.values()):
             return column
+        values = _described(column)
         alone: dict[str, list[int]] = {}
         for position, value in column.items():
             if _nesting(value) is None and _fails([value]):

@@ -15,6 +15,7 @@ import numpy as np
 
 _WORDS = 624
 _SPARE_NORMAL = struct.Struct("id")  # normal deviates come in pairs: a flag, and the one held back
+_Twister, _Spare = ctypes.c_char * (4 * (_WORDS + 1)), ctypes.c_char * _SPARE_NORMAL.size
 
 
 def note(generator: np.random.RandomState) -> Any:
@@ -33,8 +34,8 @@ def settle(noted: Any) -> Any:
 
 
 def _copy_memory(generator: np.random.RandomState, offset: int) -> bytes:
-    twister = ctypes.string_at(generator._bit_generator.ctypes.state_address, 4 * (_WORDS + 1))
-    return twister + ctypes.string_at(id(generator) + offset, _SPARE_NORMAL.size)
+    twister = _Twister.from_address(generator._bit_generator.ctypes.state_address)
+    return twister.raw + _Spare.from_address(id(generator) + offset).raw
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import numpy_state
+from . import numpy_state, python_state
 from .module_state import objects_used_by
 
 _MOST_PRIVATE = 16
@@ -42,12 +42,19 @@ class RandomStreams:
     def note(self) -> tuple[Any, ...]:
         """Runs before every batch, so it leaves all conversion to `settle`."""
         private = {path: _state_of(value) for path, value in self._private.items()} if self._private else None
-        return random.getstate(), numpy_state.note(np.random.mtrand._rand), torch.default_generator.get_state(), private
+        return (
+            python_state.note(),
+            numpy_state.note(np.random.mtrand._rand),
+            torch.default_generator.get_state(),
+            private,
+        )
 
     @staticmethod
     def settle(noted: tuple[Any, ...]) -> RandomState:
         python, numpy, torch_state, private = noted
-        return RandomState(python, numpy_state.settle(numpy), torch_state.numpy().tobytes(), private or {})
+        return RandomState(
+            python_state.settle(python), numpy_state.settle(numpy), torch_state.numpy().tobytes(), private or {}
+        )
 
     def current(self) -> RandomState:
         return self.settle(self.note())

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
-import gc
 import inspect
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from .._torch.tensors import is_storage
 from ..report.sanitize import clean
 from .exceptions import message_of
 from .handles import handle_kind
+from .plain_data import PlainData
 from .structure import attribute_step, attributes_of, key_step
 from .user_code import is_user_file, place
 
@@ -30,8 +30,9 @@ Reducers = Mapping[type, Callable[[Any], Any]]
 Entry = tuple[Any, Any, Callable[[Any], str], Any]
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), bytearray})
-_CUSTOMISERS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__slots__")
+_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _BORROWED_ATTRIBUTES = ("func", "args", "keywords", "__self__", "default_factory")
+_ROWS_AT_ONCE = 256
 _MOST_OBJECTS = 50_000_000  # a `__reduce__` may invent new objects for ever
 
 
@@ -59,13 +60,7 @@ def find_unpicklable(
     `by_value` lists the contents of one that cannot be imported, for a pickler that sends those.
     """
     search = _Search(reducers, is_exempt, refuse_definition, by_value)
-    collecting = gc.isenabled()
-    gc.disable()  # a million live entries would set off one full collection after another
-    try:
-        search.run(roots)
-    finally:
-        if collecting:
-            gc.enable()
+    search.run(roots)
     return [(fault._replace(count=len(ids)), ids) for fault, ids in search.faults.values()]
 
 
@@ -89,12 +84,12 @@ class _Search:
         self._reducers, self._is_exempt, self._refuse_definition = reducers, is_exempt, refuse_definition
         self._pending: deque[Entry] = deque()
         self._seen: dict[int, Any] = {}  # holds each object, so that no id is used twice
-        self._is_plain: dict[type, bool] = {}
+        self._plain = PlainData(self._can_be_sent, reducers)
         self._definition_faults: dict[int, str | None] = {}
         self.faults: dict[Any, tuple[Unpicklable, dict[int, Any]]] = {}
 
     def run(self, roots: dict[str, Any]) -> None:
-        pending, seen, is_plain, all_atoms = self._pending, self._seen, self._is_plain, _ATOMS.issuperset
+        pending, seen = self._pending, self._seen
         pending.extend((value, None, str, name) for name, value in roots.items())
         while pending and len(seen) < _MOST_OBJECTS:
             entry = pending.popleft()
@@ -104,16 +99,21 @@ class _Search:
                 continue
             seen[id(value)] = value
             if cls is dict:
-                if not (all_atoms(map(type, value.values())) and all_atoms(map(type, value))):
-                    self._add_items(entry, value.items())
-            elif cls in (list, tuple, set, frozenset):
-                if not all_atoms(map(type, value)):
-                    self._add(entry, enumerate(value), key_step if cls in (list, tuple) else _no_step)
-            elif is_plain.get(cls):
-                if not all_atoms(map(type, value.__dict__.values())):
-                    self._add(entry, value.__dict__.items(), attribute_step)
+                keys = list(value)
+                self._add_rows(entry, list(value.values()), keys, key_step)
+                self._add_rows(entry, keys, keys, _no_step)
+            elif cls in (list, tuple):
+                self._add_rows(entry, value, range(len(value)), key_step)
+            elif cls in (set, frozenset):
+                self._add_rows(entry, list(value), range(len(value)), _no_step)
             else:
                 self._visit(entry)
+
+    def _add_rows(self, holder: Entry, rows: Sequence[Any], keys: Sequence[Any], spell: Callable[[Any], str]) -> None:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            if len(rows) < _ROWS_AT_ONCE or not self._plain.is_all(rows[some], self._seen):
+                self._add(holder, zip(keys[some], rows[some], strict=True), spell)
 
     def _add(self, holder: Entry, parts: Any, spell: Callable[[Any], str]) -> None:
         self._pending.extend([(part, holder, spell, key) for key, part in parts if type(part) not in _ATOMS])
@@ -154,8 +154,8 @@ class _Search:
             self._refuse(entry, _kind_of(value), reason=f"{type(error).__name__}: {message_of(error)}")
             return
         names_its_class = maker is cls or any(argument is cls for argument in arguments)
-        if (not names_its_class or self._check_definition(entry, cls)) and cls not in self._is_plain:
-            self._is_plain[cls] = reducer is None and _pickles_its_dict(cls)
+        if names_its_class:
+            self._check_definition(entry, cls)
         self._add(entry, enumerate(items), key_step)
         self._add_items(entry, pairs)
         self._add_state(entry, [part for part in (maker, *arguments) if part is not cls], state)
@@ -179,18 +179,20 @@ class _Search:
         named = [(attribute_step(names[id(part)]) if id(part) in names else step, part) for step, part in parts]
         self._add(entry, named, str)
 
-    def _check_definition(self, entry: Entry, definition: Any) -> bool:
-        """Whether the class or function, which the entry is or is an instance of, can be sent."""
-        is_new = id(definition) not in self._definition_faults
-        if is_new:
+    def _can_be_sent(self, definition: Any) -> bool:
+        if id(definition) not in self._definition_faults:
             self._definition_faults[id(definition)] = self._definition_fault(definition)
-        kind = self._definition_faults[id(definition)]
+        is_by_value = self._by_value is not None and getattr(definition, "__module__", None) == "__main__"
+        return not (self._definition_faults[id(definition)] or is_by_value)
+
+    def _check_definition(self, entry: Entry, definition: Any) -> None:
+        """The entry is the class or function, or an instance of it."""
+        if self._can_be_sent(definition):
+            return
         if self._by_value is not None:
-            if is_new and (kind or getattr(definition, "__module__", None) == "__main__"):
-                self._add(entry, self._by_value(definition), str)
-        elif kind:
-            self._refuse(entry, kind, definition)
-        return self._by_value is not None or not kind
+            self._add(entry, self._by_value(definition), str)
+        else:
+            self._refuse(entry, self._definition_faults[id(definition)] or "", definition)
 
     def _definition_fault(self, definition: Any) -> str | None:
         if self._is_exempt(definition):
@@ -238,14 +240,6 @@ def _row_free_steps(entry: Entry) -> Iterator[Any]:
     yield entry[3]
 
 
-def _pickles_its_dict(cls: type) -> bool:
-    """Whether one instance that pickles shows that all do, given that their attributes do."""
-    own = [base for base in cls.__mro__ if base is not object]
-    is_python_class = all(base.__flags__ & (1 << 9) and "__weakref__" in dir(base) for base in own)
-    is_customised = any(name in vars(base) for base in own for name in _CUSTOMISERS)
-    return cls.__name__ == "SimpleNamespace" or (is_python_class and not is_customised)
-
-
 @functools.lru_cache(maxsize=64)
 def _class_line(cls: type) -> str | None:
     with contextlib.suppress(Exception):
@@ -276,7 +270,7 @@ def _kind_of(value: Any) -> str:
         return cls.__name__
     if cls.__name__ in ("ReferenceType", "weakref", "ProxyType"):
         return "weakref"
-    own_pickling = (getattr(cls, name, None) for name in _CUSTOMISERS[:3])
+    own_pickling = (getattr(cls, name, None) for name in _OWN_PICKLING)
     return "own-pickling" if any(isinstance(method, FunctionType) for method in own_pickling) else "object"
 
 

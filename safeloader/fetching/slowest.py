@@ -15,7 +15,7 @@ class Slowest:
     def among(self, times: list[float]) -> tuple[tuple[float, int], ...]:
         """`times` holds the clock before the first sample and after each."""
         slowest = self._seconds
-        if times[-1] - times[0] <= slowest[0] or max(map(operator.sub, times[1:], times), default=0) <= slowest[0]:
+        if times[-1] - times[0] <= slowest[0] or max(map(operator.sub, times[1:], times)) <= slowest[0]:
             return ()
         found = []
         for position, seconds in enumerate(map(operator.sub, times[1:], times)):

@@ -35,12 +35,13 @@ class MapSource:
         position, dataset, subsets = self._position, self._inner, self._subsets
         position[SAMPLE] = NO_SAMPLE
         position[STAGE] = GETITEM
+        clock = _clock
         for position[SAMPLE], key in enumerate(keys, first):
             if subsets:
                 for subset in subsets:
                     key = subset.indices[key]
             samples.append(dataset[key])
-            times.append(_clock())
+            times.append(clock())
 
     def read_bulk(self, index: Any, number: int = NO_SAMPLE) -> Any:
         self._position[SAMPLE] = number

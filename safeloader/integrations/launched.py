@@ -27,7 +27,7 @@ def activate() -> None:
     installation.install(**orders["options"])
     if orders["inspect"]:
         iterate.before_iterating = lambda loader: _inspect_and_exit(loader, orders["inspect"])
-        if multiprocessing.parent_process() is None and os.environ.pop(f"{VARIABLE}_IS_FIRST", None):
+        if multiprocessing.parent_process() is None and os.environ.pop(f"{VARIABLE}_IS_FIRST", ""):
             atexit.register(print, "safeloader: this process ended without iterating a DataLoader", file=sys.stderr)
 
 

@@ -84,9 +84,10 @@ class _Protected(DataLoader[Any]):
         return super()._get_iterator() if iterator is None else iterator
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        maker, arguments, *state = super().__reduce_ex__(protocol)
+        reduced: Any = super().__reduce_ex__(protocol)
+        maker, _, *state = reduced
         if maker is not copyreg.__newobj__:  # type: ignore[attr-defined]
-            return maker, arguments, *state
+            return reduced
         return _blank, (self._safeloader_original, self._safeloader_options), *state
 
 

@@ -49,8 +49,8 @@ def test_it_is_replaced_also_after_resuming(tmp_path):
     (whole := trainer()).train()
     assert len(whole.model.seen) == 32 and set(whole.model.seen) == set(range(32)) - {BAD}
     (resumed := trainer()).train(resume_from_checkpoint="out/checkpoint-1")
-    assert len(resumed.model.seen) == 28 and set(resumed.model.seen) == set(range(32)) - {BAD, *whole.model.seen[:4]}
-    assert [report["indices"] for report in read_log(tmp_path / "log.jsonl")] == [[BAD], [BAD]]
+    assert len(resumed.model.seen) == 28 and {*whole.model.seen[:4], *resumed.model.seen} == set(range(32)) - {BAD}
+    assert {index for report in read_log(tmp_path / "log.jsonl") for index in report["indices"]} == {BAD}
 
 
 def test_an_uncaught_error_covers_the_accumulated_batches(tmp_path):

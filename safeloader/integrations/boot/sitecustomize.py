@@ -25,7 +25,7 @@ class _AfterImport:
             return None
         self._is_searching = True
         try:
-            spec = importlib.util.find_spec(name)
+            spec: Any = importlib.util.find_spec(name)
         finally:
             self._is_searching = False
         if spec is not None and spec.loader is not None:
