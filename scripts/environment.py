@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import configparser
-import importlib.util
+import importlib.metadata
 import os
 import re
 import site
@@ -21,8 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 DEFAULT_TORCH = "torch==2.13.0"
 
-_MODULES = {"pillow": "PIL", "pytest-xdist": "xdist", "types-psutil": "psutil-stubs", "types-tqdm": "tqdm-stubs"}
-_LIST_MISSING = "import importlib.util, sys; print(*(n for n in sys.argv[1:] if not importlib.util.find_spec(n)))"
+
 
 
 def requirements(*extras: str) -> list[str]:
@@ -35,13 +34,12 @@ def requirements(*extras: str) -> list[str]:
 def python_with(*extras: str) -> str:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("safeloader needs Python 3.10 or later")
-    wanted = {_module_of(requirement): requirement for requirement in requirements(*extras)}
-    if all(map(importlib.util.find_spec, wanted)):
+    if not missing(*extras):
         return sys.executable
     python = _virtual_environment()
-    missing = subprocess.check_output([python, "-c", _LIST_MISSING, *wanted], text=True).split()
-    if missing:
-        packages = [DEFAULT_TORCH if module == "torch" else wanted[module] for module in missing]
+    lacking = subprocess.check_output([python, __file__, "--missing", *extras], text=True).split()
+    if lacking:
+        packages = [DEFAULT_TORCH if re.match(r"torch\b", requirement) else requirement for requirement in lacking]
         print("Installing", *packages, file=sys.stderr)
         if subprocess.call([python, "-m", "pip", "install", "--quiet", *packages], stdout=sys.stderr):
             sys.exit("pip could not install them; see its message above")
@@ -54,9 +52,18 @@ def run(python: str, *arguments: str | Path) -> int:
     return subprocess.call([python, *arguments], cwd=ROOT, env={**os.environ, "PYTHONPATH": path})
 
 
-def _module_of(requirement: str) -> str:
-    name = re.split(r"[^\w-]", requirement)[0]
-    return _MODULES.get(name, name.replace("-", "_"))
+def missing(*extras: str) -> list[str]:
+    return [requirement for requirement in requirements(*extras) if not _is_met(*requirement.split(">="))]
+
+
+def _is_met(name: str, least: str = "0") -> bool:
+    def release(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+    try:
+        return release(importlib.metadata.version(name)) >= release(least)
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def _virtual_environment() -> str:
@@ -76,4 +83,4 @@ def _virtual_environment() -> str:
 
 
 if __name__ == "__main__":
-    print(python_with(*sys.argv[1:]))
+    print(*missing(*sys.argv[2:]) if sys.argv[1:2] == ["--missing"] else [python_with(*sys.argv[1:])])

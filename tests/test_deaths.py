@@ -222,7 +222,8 @@ def test_no_descriptor_or_shared_memory_is_left():
     list(SafeLoader(Items(2, make=large), **workers()))
     before = held()
     report_for(Items(9, make=large), SafeLoaderError, **workers())
-    next(iter(SafeLoader(Items(2, make=large), **workers())))
+    next(iter(kept := SafeLoader(Items(2, make=large), **workers())))
+    assert kept.last_indices == [0]
     assert held() <= before
 
 
@@ -247,6 +248,7 @@ def has_ended(pid):
 
 
 @pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.wine
 def test_a_killed_parent_leaves_no_worker(tmp_path, method):
     with start_python(
         tmp_path,

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import Items, codes, finding, read_log
+from support import Items, codes, finding, read_log, workers
 
 from safeloader import SafeLoader, report_of
 
@@ -98,3 +98,15 @@ def test_a_batch_is_let_go_when_the_next_is_asked_for():
     first = weakref.ref(next(iterator))
     next(iterator)
     assert first() is None
+
+
+def large_with_nan(index):
+    return {"x": torch.full((100_000,), math.nan)}
+
+
+def test_a_batch_that_outlives_its_iterator():
+    loader = SafeLoader(Items(4, large_with_nan), 2, **workers(1))
+    batch = next(iter(loader))
+    with pytest.raises(AssertionError) as caught, loader.explain():
+        assert batch["x"].isfinite().all()
+    assert finding(report_of(caught.value), "not-finite").indices == (0, 1)

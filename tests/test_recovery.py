@@ -162,6 +162,7 @@ class Counting:
         self.act()
 
 
+@pytest.mark.wine
 def test_a_sample_that_crashes_twice_is_not_run_again_and_one_that_was_killed_is_kept(tmp_path):
     acts = {3: Counting(tmp_path / "runs", segfault), 6: Once(tmp_path / "once", kill_self)}
     loader = SafeLoader(Acting(8, acts), 4, on_error="skip", **workers(1))

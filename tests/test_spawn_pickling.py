@@ -33,6 +33,7 @@ class Slotted:
     __slots__ = ("inner",)
 
 
+@pytest.mark.wine
 def test_every_distinct_fault_is_named_with_its_path_and_a_fix(tmp_path):
     class Local:
         pass
@@ -109,6 +110,7 @@ class Careful(Items):
 
 
 @pytest.mark.parametrize("pickler", ["pickle", "cloudpickle"])
+@pytest.mark.wine
 def test_a_healthy_dataset_is_pickled_once_and_what_is_shared_stays_shared(pickler):
     context, dataset, Careful.pickled = multiprocessing.get_context("spawn"), Careful(4), 0
     vars(dataset).update(
@@ -149,6 +151,7 @@ def test_cloudpickle_is_recommended_only_where_it_works(tmp_path):
     assert "cloudpickle" not in str(report_for(holding(step=lambda: lock), **SPAWN))
 
 
+@pytest.mark.wine
 def test_cloudpickle_sends_local_classes_both_ways_and_leaves_ours_alone():
     class Point:
         made = 0

@@ -42,6 +42,7 @@ def only_report(tmp_path, body, *arguments):
     return report, output
 
 
+@pytest.mark.wine
 def test_a_missing_guard_with_a_large_dataset(tmp_path):
     report, _ = only_report(tmp_path, "\n    train([str(n) for n in range(200_000)])\n")
     assert report["findings"][0]["code"] == "missing-main-guard" and "train.py:8 " in report["summary"]
@@ -64,6 +65,7 @@ def test_a_guard_spelled_another_way_is_no_fault(tmp_path):
     assert run_script(tmp_path, HEAD + body) == (0, "batches: 4\n")
 
 
+@pytest.mark.wine
 def test_top_level_code_that_fails_the_second_time(tmp_path):
     report, output = only_report(
         tmp_path, '\n    os.mkdir("runs")\n    if __name__ == "__main__":\n        train(Items(4))\n'
@@ -173,6 +175,7 @@ print([(type(batch[0][0]) is Squares, batch[0][1]) for batch in load(pickler="cl
 INTERACTIVE_OUTPUT = "['interactive-definition', 'cloudpickle-works']\n[(True, 0), (True, 1), (True, 4)]\n"
 
 
+@pytest.mark.wine
 def test_python_dash_c(tmp_path):
     assert run_python(tmp_path, "-c", INTERACTIVE) == (0, INTERACTIVE_OUTPUT)
 
@@ -190,6 +193,7 @@ def test_a_real_notebook_kernel(tmp_path, monkeypatch):
     assert "defined in a notebook" in "".join(line for message in messages for line in message.get("traceback", []))
 
 
+@pytest.mark.wine
 def test_check_spawn_gives_sizes_and_changes_nothing():
     dataset = Items(4)
     vars(dataset).update(

@@ -75,6 +75,7 @@ def test_a_slow_batch_of_quick_samples_blames_nobody():
 
 
 @pytest.mark.parametrize("act", [hang, hold_the_gil])
+@pytest.mark.wine
 def test_sample_timeout(act):
     report = report_for(Acting(8, {5: act}), SafeLoaderError, batch_size=2, sample_timeout=1 + WINDOWS, **workers(1))
     assert (report.indices, codes(report)[0]) == ((5,), "sample-timeout") and f"in {act.__name__}" in str(report)

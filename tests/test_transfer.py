@@ -39,6 +39,7 @@ def assorted(index):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.wine
 def test_tensors_arrive_as_with_dataloader():
     ours, theirs = (
         next(iter(cls(Items(1, make=assorted), collate_fn=list, **workers(1))))[0] for cls in (SafeLoader, DataLoader)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
 from ..evidence.misfit import Record
 from ..report import Report
+from . import in_hand
 from .in_hand import InHand
 from .stats import Timing
 
@@ -26,10 +28,17 @@ class History:
         self.unsaid_summary: str | None = None  # of an epoch that was left before its end
         self.timing = Timing()
         self.in_hand = InHand()
+        self.explain_blocks = 0  # that are open
 
     @property
     def record(self) -> Record:
         return Record(self.batches, self.samples)
+
+    def let_go_of_shared_memory(self) -> None:
+        """Not while an error may be on its way out of the loop, to be explained."""
+        if not self.explain_blocks and in_hand.on_new_epoch is None:
+            with contextlib.suppress(Exception):  # a container of the user's that cannot be rebuilt
+                self.in_hand.loosen()
 
     def copy_of_last_indices(self) -> list[Any] | None:
         return None if self.last_indices is None else list(self.last_indices)

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import sys
 import time
-from collections import deque
+import weakref
+from collections import UserDict, deque
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
+from ..evidence.copies import rebuilt_tuple
+from ..evidence.structure import container_family
 from ..evidence.user_code import is_own_file
 
 if TYPE_CHECKING:
@@ -51,6 +56,35 @@ class InHand:
             self.batches.popleft()
         if on_new_epoch is not None:
             self.callers, self.when = _callers(), time.monotonic()
+
+    def loosen(self) -> None:
+        """The workers are gone. Their shared memory must last only as long as the user's own hold on it."""
+        self.batches = deque(held._replace(data=_mapped(held.data, _weak_if_shared)) for held in self.batches)
+
+    def current(self) -> list[Held]:
+        return [held._replace(data=_mapped(held.data, _strong)) for held in self.batches]
+
+
+class _Loose(weakref.ref[Any]):
+    pass
+
+
+def _weak_if_shared(value: Any) -> Any:
+    is_shared = isinstance(value, torch.Tensor) and value.layout is torch.strided and value.is_shared()
+    return _Loose(value) if is_shared or container_family(value) == "record" and hasattr(value, "__weakref__") else value
+
+
+def _strong(value: Any) -> Any:
+    return value() if type(value) is _Loose else value
+
+
+def _mapped(value: Any, change: Callable[[Any], Any], depth: int = 4) -> Any:
+    if depth and isinstance(value, dict | UserDict):
+        return {key: _mapped(item, change, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        items = [_mapped(item, change, depth - 1) for item in value]
+        return rebuilt_tuple(value, items) if isinstance(value, tuple) else items
+    return change(value)
 
 
 def _frames_outside() -> list[FrameType]:

@@ -35,7 +35,7 @@ def diagnose(error: BaseException, in_hand: InHand) -> Report:
     is_gpu_error = bool(_GPU_ERROR.search(record.message))
     suspects: dict[tuple[str, str | None, tuple[str, ...]], Finding] = {}
     chief: tuple[Held, list[Reading]] | None = None
-    for held in in_hand.batches:
+    for held in in_hand.current():
         fields = fields_in(held.data, held.size if job.batched else -1, job.collate_fn is default_collate)
         readings = [Reading.of(field, is_gpu_error) for field, _ in zip(fields, range(_MOST_FIELDS), strict=False)]
         found = list(suspects_in(held, readings, job, record.message))

@@ -14,9 +14,10 @@ class Explaining:
         self._history = history
 
     def __enter__(self) -> None:
-        pass
+        self._history.explain_blocks += 1
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._history.explain_blocks -= 1
         if error is not None and (twin := explained(error, self._history)) is not error:
             raise twin from twin.__cause__  # Python 3.10, where a note would not be shown
 

@@ -30,19 +30,19 @@ class Oddity(NamedTuple):
 def oddities_of(path: str, column: Column) -> Iterator[Oddity]:
     kind = column["kind"].usual
     for value in column["kind"].rare():
-        yield Oddity("rare-type", path, f"is {value}, not {kind}", column["kind"].holders(value), None, True)
+        yield Oddity("rare-type", path, f"is {value}, not {kind},", column["kind"].holders(value), None, True)
     yield from _keys(path, column["keys"])
     dtypes, ranks = column["dtype", kind], column["rank", kind]
     for value in dtypes.rare():
         if (value, dtypes.usual) != ("int", "float"):  # as JSON gives whole numbers
             name, advice = ("mode", _TO_RGB) if kind == "Image" else ("dtype", None)
             yield Oddity(
-                "rare-dtype", path, f"has {name} {value}, not {dtypes.usual}", dtypes.holders(value), advice, True
+                "rare-dtype", path, f"has {name} {value}, not {dtypes.usual},", dtypes.holders(value), advice, True
             )
     for value in ranks.rare():
         advice = _TO_RGB if (value, ranks.usual) == (2, 3) else None
         yield Oddity(
-            "rare-rank", path, f"has {value} dimensions, not {ranks.usual}", ranks.holders(value), advice, True
+            "rare-rank", path, f"has {value} dimensions, not {ranks.usual},", ranks.holders(value), advice, True
         )
     yield from _sizes(path, column)
     yield from _magnitudes(path, column)
@@ -88,12 +88,12 @@ def _sizes(path: str, column: Column) -> Iterator[Oddity]:
     told: set[int] = set()
     for axis, spread in enumerate(axes):
         for size in spread.rare() if is_fixed(column, axis) else ():
-            trait = "length" if column["kind"].usual == "list" else f"size in dimension {axis}"
+            trait = f"length {size}" if column["kind"].usual == "list" else f"size {size} in dimension {axis}"
             advice = _TO_RGB if len(axes) == 3 and spread.usual == 3 and size in (1, 4) else None
             if holders := [ordinal for ordinal in spread.holders(size) if ordinal not in told]:
                 told.update(holders)
                 yield Oddity(
-                    "rare-shape", path, f"has {size} for its {trait}, not {spread.usual},", holders, advice, True
+                    "rare-shape", path, f"has {trait}, not {spread.usual},", holders, advice, True
                 )
 
 

@@ -122,6 +122,7 @@ class Supervisor:
         if not self._is_closed:
             self._is_closed = True
             self.pool.close()
+            self._history.let_go_of_shared_memory()
             self._mention_unreported_deaths()
 
     def _send(self, worker: Worker, task: Task) -> None:
