@@ -49,7 +49,9 @@ def main() -> int:
     options = parser.parse_args()
     packages, extras, tests = SETUPS[options.name]
     python = prepare(packages, extras)
-    environment.run(python, "-c", "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)")
+    environment.run(
+        python, "-c", "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)"
+    )
     return environment.run(python, "-m", "pytest", "-n", "2", "-o", f"testpaths={tests}", *options.arguments)
 
 

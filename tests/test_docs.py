@@ -11,7 +11,9 @@ import safeloader
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A whole script starts with its file's name, and the next text block is the end of its output.
-EXAMPLE = re.compile(r"```python\n(# (\w+\.py)\n.*?)```\n(?:(?!```python).)*?```text\n((?:(?!```).)*safeloader: .*?)```", re.DOTALL)
+EXAMPLE = re.compile(
+    r"```python\n(# (\w+\.py)\n.*?)```\n(?:(?!```python).)*?```text\n((?:(?!```).)*safeloader: .*?)```", re.DOTALL
+)
 EXAMPLES = [found for page in PAGES for found in EXAMPLE.findall(page.read_text("utf-8"))]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text("utf-8")
 
@@ -41,7 +43,9 @@ def test_links_lead_somewhere():
 
 
 def test_the_reference_has_every_name_option_and_finding_code():
-    options = inspect.signature(safeloader.SafeLoader).parameters.keys() - inspect.signature(DataLoader).parameters.keys()
+    options = (
+        inspect.signature(safeloader.SafeLoader).parameters.keys() - inspect.signature(DataLoader).parameters.keys()
+    )
     source = "".join(path.read_text("utf-8") for path in (ROOT / "safeloader").rglob("*.py"))
     codes = re.findall(r'(?:Finding|Oddity|_suspect|_stop)\(\s*"([a-z0-9-]+)"', source)
     assert [name for name in {*safeloader.__all__, *options, *codes} if f"`{name}" not in REFERENCE] == []

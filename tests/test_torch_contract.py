@@ -21,7 +21,15 @@ def test_the_worker_loop_takes_the_arguments_that_are_replaced():
 
 
 def test_the_iterators_have_the_attributes_that_are_read():
-    shared = {"_sampler_iter", "_base_seed", "_pin_memory", "_pin_memory_device", "_num_yielded", "_dataset", "_timeout"}
+    shared = {
+        "_sampler_iter",
+        "_base_seed",
+        "_pin_memory",
+        "_pin_memory_device",
+        "_num_yielded",
+        "_dataset",
+        "_timeout",
+    }
     assert shared | {"_dataset_fetcher"} <= vars(iter(DataLoader([1]))).keys()
     with_workers = iter(DataLoader([1], **workers(1)))
     assert shared | {"_workers", "_workers_status", "_data_queue"} <= vars(with_workers).keys()

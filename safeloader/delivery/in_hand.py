@@ -71,7 +71,9 @@ class _Loose(weakref.ref[Any]):
 
 def _weak_if_shared(value: Any) -> Any:
     is_shared = isinstance(value, torch.Tensor) and value.layout is torch.strided and value.is_shared()
-    return _Loose(value) if is_shared or container_family(value) == "record" and hasattr(value, "__weakref__") else value
+    return (
+        _Loose(value) if is_shared or (container_family(value) == "record" and hasattr(value, "__weakref__")) else value
+    )
 
 
 def _strong(value: Any) -> Any:

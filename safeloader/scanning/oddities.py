@@ -92,9 +92,7 @@ def _sizes(path: str, column: Column) -> Iterator[Oddity]:
             advice = _TO_RGB if len(axes) == 3 and spread.usual == 3 and size in (1, 4) else None
             if holders := [ordinal for ordinal in spread.holders(size) if ordinal not in told]:
                 told.update(holders)
-                yield Oddity(
-                    "rare-shape", path, f"has {trait}, not {spread.usual},", holders, advice, True
-                )
+                yield Oddity("rare-shape", path, f"has {trait}, not {spread.usual},", holders, advice, True)
 
 
 def _magnitudes(path: str, column: Column) -> Iterator[Oddity]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import gc
 import io
 import pickle
 import socket
@@ -55,6 +56,18 @@ def as_if_starting() -> Iterator[None]:
         yield
     finally:
         context.set_spawning_popen(before)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large dataset would set off one full collection after another, none of which finds garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def is_set_aside(value: Any) -> bool:
@@ -127,7 +140,7 @@ def pack(cargo: Any, pickler: str, numbered: Sequence[Any] | None = None) -> Pay
     else:
         packer = _by_value_pickler()(file)
     packer.prepare()
-    with as_if_starting():
+    with as_if_starting(), _collector_paused():
         packer.dump(cargo)
         definitions = list(packer.definitions if numbered is None else numbered)
         packer.dump(definitions)  # pickle's memo makes these the same objects as in the cargo
@@ -139,7 +152,8 @@ def unpack(pickled: bytes | bytearray, inherited: list[Any], shared: list[Any]) 
     token = _set_aside.set((inherited, shared))
     try:
         unpickler = pickle.Unpickler(io.BufferedReader(_Reader(pickled)))
-        return unpickler.load(), unpickler.load()
+        with _collector_paused():
+            return unpickler.load(), unpickler.load()
     finally:
         _set_aside.reset(token)
 

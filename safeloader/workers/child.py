@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
+import gc
 import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,6 +55,8 @@ class Launch(NamedTuple):
 
 def run(launch: Launch) -> None:
     lifeline.hold_on_to_the_parent()
+    if not launch.was_forked:
+        gc.freeze()  # the imports stay to the end, and sweeping them would take most of the time to exit
     lookout.record_crashes(launch.box)
     lookout.Lookout(launch.box, launch.patience).start()
     try:
