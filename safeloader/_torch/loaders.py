@@ -1,4 +1,4 @@
-"""What a DataLoader has worked out from its arguments."""
+"""The private parts of a DataLoader and its iterator that are used from outside them."""
 
 from __future__ import annotations
 
@@ -22,3 +22,7 @@ def restart(iterator: Any, loader: DataLoader[Any]) -> None:
 
 def shut_down(iterator: Any) -> None:
     iterator._shutdown_workers()
+
+
+def drop_persistent_workers(loader: DataLoader[Any]) -> None:
+    loader._iterator = None

@@ -45,12 +45,14 @@ def _contents(failure: Failure) -> list[Finding]:
 
 
 def _cause(failure: Failure) -> tuple[str, str | None]:
-    for file in failure.files:
+    described = failure.samples.get(failure.raised[0])
+    files = described.files if described else failure.files
+    for file in files:
         if file.size is None:
             return "missing-file", f"{file.path} does not exist; restore it, or take it out of the dataset's list"
         if file.size == 0:
             return "empty-file", f"{file.path} is empty; copy it again, or take it out of the dataset's list"
-    if failure.files and _DAMAGED.search(failure.error.message):
+    if files and _DAMAGED.search(failure.error.message):
         return "damaged-file", "the file looks damaged; copy it again, or take it out of the dataset's list"
     for frame in failure.frames[:1]:
         for name, value in frame.values:

@@ -28,7 +28,7 @@ class Host(NamedTuple):
 
 
 class Fetcher:
-    """`fetch` returns an Outcome, which in a worker is already encoded."""
+    """`fetch` returns a Batch, Failed, Shortfall or StreamEnd, which in a worker is already encoded."""
 
     def __init__(
         self,

@@ -53,6 +53,3 @@ class StreamEnd(NamedTuple):
     setbacks: tuple[Setback, ...] = ()
     cut_short: Failure | None = None  # a StopIteration that did not come from the stream
     right_after: int | None = None  # the position at which the iterator raised, just before it ended
-
-
-Outcome = Batch | Failed | Shortfall | StreamEnd

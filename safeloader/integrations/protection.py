@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from .. import iterate
+from .._torch.loaders import drop_persistent_workers
 from ..delivery.announcer import warn
 from ..delivery.history import history_of
 from ..loader import SafeLoader
@@ -38,7 +39,7 @@ def protect(loader: Loader, **options: Any) -> Loader:
     else:
         original = getattr(type(inner), "_safeloader_original", type(inner))
         object.__setattr__(inner, "__class__", _protected_class(original, chosen))
-    inner._iterator = None  # persistent workers start again, with these options
+    drop_persistent_workers(inner)  # they start again, with these options
     return loader
 
 

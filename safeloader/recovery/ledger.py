@@ -16,7 +16,7 @@ from ..evidence.worker_state import Death, Retrial
 from ..fetching.messages import Batch, Failed, Plan, Setback, Shortfall
 from ..job import Job
 from ..report import Finding, Report, Where, words
-from .fetchers import LONGEST_RUN_OF_FAILURES
+from .recovering import LONGEST_RUN_OF_FAILURES
 from .spares import Spares, identity
 from .tally import Tally, cause_of
 

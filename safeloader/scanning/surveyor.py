@@ -24,8 +24,8 @@ from ..fetching.fetcher import Fetcher
 from ..fetching.messages import Batch, Failed, Plan, StreamEnd
 from ..fetching.position import STAGE, STAGES
 from ..fetching.sources import MapSource, StreamSource
-from ..recovery.fetchers import LONGEST_RUN_OF_FAILURES
 from ..recovery.generators import has_killed_a_generator
+from ..recovery.recovering import LONGEST_RUN_OF_FAILURES
 from .summaries import Chunk, CloseUp, Fault, Portrait, Summary
 from .thumbnails import thumbnail_of
 from .traits import fingerprint

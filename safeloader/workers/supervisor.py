@@ -32,7 +32,7 @@ from .worker import Worker
 
 class Answer(NamedTuple):
     task: Task
-    outcome: Any  # an Outcome, a Casualty or an exception
+    outcome: Any  # a Batch, a Failed, a Casualty or an exception
 
 
 class Supervisor:
