@@ -110,3 +110,14 @@ def test_a_batch_that_outlives_its_iterator():
     with pytest.raises(AssertionError) as caught, loader.explain():
         assert batch["x"].isfinite().all()
     assert finding(report_of(caught.value), "not-finite").indices == (0, 1)
+
+
+def test_a_pair_of_fields_is_not_taken_for_a_batch_of_two():
+    samples = [(torch.ones(3), {"boxes": torch.ones(index, 4)}) for index in range(2)]
+    loader = SafeLoader(samples, 2, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
+    assert finding(explained(loader), "empty-field").indices == (0,)
+
+
+def test_the_label_that_the_loss_refuses_is_found():
+    report = explained(SafeLoader([9, 10, 3, 10], 4), error=IndexError("Target 10 is out of bounds."))
+    assert finding(report, "label-outlier").indices == (1, 3)

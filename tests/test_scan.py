@@ -270,3 +270,34 @@ def test_ctrl_c_gives_the_partial_report(tmp_path):
         process.send_signal(signal.SIGINT)
         output = process.communicate(timeout=60)[0]
     assert "partial scan of" in output and "ZeroDivisionError" in output and "Traceback" not in output
+
+
+def coco_note(index):
+    return [{"segmentation": {"counts": "a"} if index % 40 == 1 else [[1.0, 2.0]]}]
+
+
+@pytest.mark.parametrize(
+    ("make", "indices", "code"),
+    [
+        (lambda n: (torch.ones(3), *range(11)), (), None),
+        (lambda n: (0, coco_note(n)), (), "rare-type"),
+        (lambda n: torch.ones(2 if n == 7 else 1, 100), (7,), "rare-shape"),
+        (lambda n: torch.ones(0) if n == 7 else torch.ones(3, 4, 4), (7,), "rare-shape"),
+        (lambda n: torch.ones(n if 0 < n < 8 else 128), tuple(range(1, 8)), "rare-shape"),
+        (lambda n: torch.ones(2 if n % 30 == 0 else 1, 4), (), None),
+        (lambda n: torch.ones(3 if n % 5 else 1, 8, 8), (), "mixed-field"),
+        (lambda n: dict.fromkeys(range(300), math.nan if n == 7 else 1.0), (7,), "not-finite"),
+    ],
+)
+def test_what_is_odd_and_what_is_only_variety(make, indices, code):
+    report = scan(Items(300, make), num_workers=0)
+    assert (report.indices, codes(report)[:-1]) == (indices, [code] if code else [])
+
+
+class Augmented(IterableDataset):
+    def __iter__(self):
+        return ((torch.rand(3), number) for number in random.sample(range(40), 40))
+
+
+def test_a_repeated_stream_that_shuffles_and_augments():
+    assert "stream-repeated" in codes(scan(Augmented(), num_workers=2))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ def suspects_in(held: Held, readings: Sequence[Reading], job: Job, error_message
             yield _suspect(
                 "empty-field", "is empty", reading, empty if reading.field.whole is None else [], held, advice
             )
-        yield from _far_labels(reading, held)
+        yield from _far_labels(reading, held, error_message)
         dtypes = {value.dtype for value in reading.values if value.family in ("tensor", "array")}
         if "int32" in dtypes:
             advice = "losses and embeddings want int64, and NumPy 1 on Windows makes int32 by default; call .long()"
@@ -74,17 +75,20 @@ def suspects_in(held: Held, readings: Sequence[Reading], job: Job, error_message
         yield Finding("batch-of-one", "warning", "this is a last batch of one sample", help=advice)
 
 
-def _far_labels(reading: Reading, held: Held) -> Iterator[Finding]:
+def _far_labels(reading: Reading, held: Held, error_message: str) -> Iterator[Finding]:
     whole = {p: e for p, e in enumerate(reading.extents) if e and type(e[0]) is int and e[1] != _IGNORE_INDEX}
-    if len(whole) < 3 or any(value.dtype == "uint8" and len(value.shape or ()) > 3 for value in reading.values):
+    if len(whole) < 2 or any(value.dtype == "uint8" and len(value.shape or ()) > 3 for value in reading.values):
         return
     highs = sorted(high for _, high in whole.values())
-    few = max(len(highs) // 8, 1)
-    rest = next((highs[-n - 1] for n in range(1, few + 1) if highs[-n] > _FAR * max(highs[-n - 1], 1) + _FAR), None)
+    few = max(len(highs) // 4, 1)
+    gaps = (n for n in range(1, few + 1) if len(highs) > 2 and highs[-n] > _FAR * max(highs[-n - 1], 1) + _FAR)
+    rest = next((highs[-n - 1] for n in gaps), None)
     far = [p for p, (_, high) in whole.items() if rest is not None and high > rest]
     negative = [p for p, (low, _) in whole.items() if _IGNORE_INDEX != low < 0]
     if len(negative) <= few and statistics.median(low for low, _ in whole.values()) >= 0:
         far += negative
+    if refused := re.search(r"Target (-?\d+) is out of bounds", error_message):  # the loss has said which
+        far = [p for p, extent in whole.items() if int(refused[1]) in extent]
     if far and (others := [extent for p, extent in whole.items() if p not in far]):
         usual = show_range((min(low for low, _ in others), max(high for _, high in others)))
         says = f"is {show_range(whole[far[0]])}, far outside the rest ({usual}),"

@@ -31,14 +31,20 @@ def fields_in(value: Any, size: int, is_default: bool, path: str = "batch", dept
             yield from fields_in(part, size, is_default, path + step, depth + 1)
     elif value is not None:
         divides = described.family in ARRAYS and (described.shape or ())[:1] == (size,) and described.quirk != "sparse"
-        yield BatchField(path, value, value if divides else None)
+        may_be_time_major = not is_default and (described.shape or ())[:2] == (size, size)
+        yield BatchField(path, value, value if divides and not may_be_time_major else None)
 
 
 def _holds_samples(sequence: Any, is_default: bool, depth: int) -> bool:
     kinds = {(value.family, value.dtype) for value in map(describe, sequence) if not value.empty}
     if is_default:
         return all(family == "text" for family, _ in kinds)
-    return len(kinds) <= 1 or depth > 0
+    # In a batch of two, a pair such as (images, targets) is as long as a list of samples.
+    are_batched = all(
+        describe(item).shape and item.shape[0] == len(sequence) for item in sequence if hasattr(item, "shape")
+    )
+    is_of_fields = isinstance(sequence, tuple) or (all(hasattr(item, "shape") for item in sequence) and are_batched)
+    return depth > 0 or (len(kinds) <= 1 and not is_of_fields)
 
 
 def _across_samples(values: list[Any], path: str, depth: int) -> Iterator[BatchField]:

@@ -22,13 +22,18 @@ class Explaining:
             raise twin from twin.__cause__  # Python 3.10, where a note would not be shown
 
 
-def explained(error: BaseException, history: History) -> BaseException:
-    """The error with a report on the batch in hand, if there is one and the error has no report yet."""
-    in_hand = history.in_hand
+def explained(error: BaseException, *histories: History) -> BaseException:
+    """The error with a report on the batch in hand, if there is one and the error has no report yet.
+
+    Of several loaders, as under `zip`, the first whose batch has a suspect is reported on.
+    """
     is_the_steps = isinstance(error, Exception) and not isinstance(error, StopIteration) and report_of(error) is None
-    if is_the_steps and in_hand.batches and in_hand.job is not None:
+    holding = [(history, job) for history in histories if history.in_hand.batches and (job := history.in_hand.job)]
+    if is_the_steps and holding:
         from ..diagnosis.step import diagnose
 
         with contextlib.suppress(Exception):  # the batch is the user's, and must not hide their error
-            return Announcer(in_hand.job.options, history).on(error, diagnose(error, in_hand))
+            reports = [(diagnose(error, history.in_hand), Announcer(job.options, history)) for history, job in holding]
+            report, announcer = max(reports, key=lambda entry: any(f.severity == "warning" for f in entry[0].findings))
+            return announcer.on(error, report)
     return error

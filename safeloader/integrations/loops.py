@@ -21,7 +21,9 @@ def comes_from_the_loop(error: BaseException, callers: Sequence[Caller]) -> bool
         if (raised_at := unwound.get((frame_id, code))) is not None:
             if not is_user_file(code.co_filename):
                 return True  # a framework's own loop
-            if raised_at == asked_at and code is not callers[0][1]:
+            if raised_at == asked_at and code is not next(
+                own for _, own, _ in callers if is_user_file(own.co_filename)
+            ):
                 return False  # it came later in a call whose own loop had ended
             return _share_a_loop(code, asked_at, raised_at)
     return False
@@ -36,4 +38,6 @@ def _share_a_loop(code: CodeType, asked_at: int, raised_at: int) -> bool:
         return False
     around = [loop for loop in loops if loop.lineno <= asked_at <= (loop.end_lineno or 0)]
     innermost = max(around, key=lambda loop: loop.lineno, default=None)
-    return innermost is not None and innermost.lineno <= raised_at <= (innermost.end_lineno or 0)
+    if innermost is None:  # one batch was taken, to be trained on in a later loop
+        return any(asked_at < loop.lineno <= raised_at <= (loop.end_lineno or 0) for loop in loops)
+    return innermost.lineno <= raised_at <= (innermost.end_lineno or 0)

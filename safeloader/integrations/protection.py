@@ -33,10 +33,9 @@ def protect(loader: Loader, **options: Any) -> Loader:
     chosen = iterate.options_of(inner).amended(options).checked(inner.num_workers)
     if isinstance(inner, SafeLoader):
         vars(inner).update(chosen._asdict())
-    elif _makes_its_own_iterator(type(inner)):
-        warn_that_it_is_not_covered(inner)
-        return loader
     else:
+        if _makes_its_own_iterator(type(inner)):
+            warn_that_it_is_not_covered(inner)
         original = getattr(type(inner), "_safeloader_original", type(inner))
         object.__setattr__(inner, "__class__", _protected_class(original, chosen))
     drop_persistent_workers(inner)  # they start again, with these options
@@ -51,12 +50,14 @@ def warn_that_it_is_not_covered(loader: Any) -> None:
 
 
 def _makes_its_own_iterator(cls: type) -> bool:
-    subclasses = cls.__mro__[: cls.__mro__.index(DataLoader)]
-    overrides = [
-        vars(base).get(name) for base in subclasses if base is not _Protected for name in ("__iter__", "_get_iterator")
-    ]
-    codes = [method.__code__ for method in overrides if isinstance(method, types.FunctionType)]
-    return any(_WAYS_TO_THE_STOCK_ITERATOR.isdisjoint(code.co_names) for code in codes)
+    for base in cls.__mro__[: cls.__mro__.index(DataLoader)]:
+        methods = {name: method for name, method in vars(base).items() if isinstance(method, types.FunctionType)}
+        for name in methods.keys() & {"__iter__", "_get_iterator"}:
+            used = set(methods[name].__code__.co_names)
+            used = used.union(*(methods[helper].__code__.co_names for helper in used & methods.keys()))
+            if used.isdisjoint(_WAYS_TO_THE_STOCK_ITERATOR):
+                return True
+    return False
 
 
 class _UnlessItHasItsOwn:

@@ -51,8 +51,7 @@ def _chain_the_hook() -> None:
 
 def _explain(error: BaseException) -> BaseException:
     holding = sorted((history for history in _histories if history.in_hand.batches), key=lambda h: -h.in_hand.when)
-    history = next((history for history in holding if comes_from_the_loop(error, history.in_hand.callers)), None)
-    return error if history is None else explained(error, history)
+    return explained(error, *(history for history in holding if comes_from_the_loop(error, history.in_hand.callers)))
 
 
 def _excepthook(previous: Any, kind: type[BaseException], error: BaseException, traceback: Any) -> None:

@@ -13,6 +13,8 @@ from .survey import Column
 from .traits import ANY_ITEM
 
 _MOST_ODD_SIZES = 5  # more than these are the tail of a ragged field
+_FEW = 0.03  # unless they make up no more than this
+_LONGEST_ROW = 16  # of a box or a set of points
 _GAP = 4  # powers of two between the rest and a range that is far from it
 _MOST_LABELS = 100
 _TO_RGB = 'if these are images, `.convert("RGB")` after opening gives them all three channels'
@@ -30,7 +32,8 @@ class Oddity(NamedTuple):
 def oddities_of(path: str, column: Column) -> Iterator[Oddity]:
     kind = column["kind"].usual
     for value in column["kind"].rare():
-        yield Oddity("rare-type", path, f"is {value}, not {kind},", column["kind"].holders(value), None, True)
+        is_structural = ANY_ITEM not in path or value == "None"  # annotations come in kinds, as COCO's crowds do
+        yield Oddity("rare-type", path, f"is {value}, not {kind},", column["kind"].holders(value), None, is_structural)
     yield from _keys(path, column["keys"])
     dtypes, ranks = column["dtype", kind], column["rank", kind]
     for value in dtypes.rare():
@@ -45,6 +48,7 @@ def oddities_of(path: str, column: Column) -> Iterator[Oddity]:
             "rare-rank", path, f"has {value} dimensions, not {ranks.usual},", ranks.holders(value), advice, True
         )
     yield from _sizes(path, column)
+    yield from _mixtures(path, column)
     yield from _magnitudes(path, column)
     yield from _as_a_whole(path, column)
 
@@ -77,22 +81,47 @@ def is_fixed(column: Column, axis: int) -> bool:
     spread = axes[axis]
     if len(spread.counts) == 1:
         return True
-    # Most images hold one or two objects, and a few hold more.
-    counts_objects = axis == 0 and spread.usual <= 2 and not (len(axes) == 3 and set(spread.counts) <= {1, 3, 4})
+    # Most images hold one object, and a few hold more.
+    is_sound = len(axes) == 2 and axes[1].usual > _LONGEST_ROW
+    counts_objects = axis == 0 and spread.usual == 1 and not (is_sound or is_channels(axes))
     others = spread.total - spread.counts[spread.usual]
-    return spread.is_rare(others) and len(spread.counts) <= 1 + _MOST_ODD_SIZES and not counts_objects
+    has_a_tail = len(spread.counts) > 1 + _MOST_ODD_SIZES and (others > _FEW * spread.total or not spread.rare())
+    return spread.is_rare(others) and not (has_a_tail or counts_objects)
+
+
+def is_channels(axes: list[Spread]) -> bool:
+    return len(axes) == 3 and set(axes[0].counts) <= {1, 3, 4}
 
 
 def _sizes(path: str, column: Column) -> Iterator[Oddity]:
-    axes = axes_of(column)
+    axes, is_a_list = axes_of(column), column["kind"].usual == "list"
     told: set[int] = set()
     for axis, spread in enumerate(axes):
-        for size in spread.rare() if is_fixed(column, axis) else ():
-            trait = f"length {size}" if column["kind"].usual == "list" else f"size {size} in dimension {axis}"
-            advice = _TO_RGB if len(axes) == 3 and spread.usual == 3 and size in (1, 4) else None
-            if holders := [ordinal for ordinal in spread.holders(size) if ordinal not in told]:
+        odd = sorted(spread.rare()) if is_fixed(column, axis) else []
+        for sizes in [odd] if len(odd) > _MOST_ODD_SIZES else [[size] for size in odd]:
+            size = show_range((sizes[0], sizes[-1]))
+            trait = f"length {size}" if is_a_list else f"size {size} in dimension {axis}"
+            advice = _TO_RGB if len(axes) == 3 and spread.usual == 3 and size in ("1", "4") else None
+            if holders := [ordinal for ordinal in spread.holders(*sizes) if ordinal not in told]:
                 told.update(holders)
                 yield Oddity("rare-shape", path, f"has {trait}, not {spread.usual},", holders, advice, True)
+    # An image or a clip, rather than annotations of which there may be none.
+    is_a_signal = axes and not is_a_list and (axes[0].usual == 3 if len(axes) > 2 else axes[-1].usual > _LONGEST_ROW)
+    if is_a_signal and True in column["empty"].rare() and all(is_fixed(column, axis) for axis in range(len(axes))):
+        yield Oddity("rare-shape", path, "is empty", column["empty"].holders(True), None, True)
+
+
+def _mixtures(path: str, column: Column) -> Iterator[Oddity]:
+    """Too many to call any of them odd."""
+    kind, axes = column["kind"].usual, axes_of(column)
+    traits = {"types": column["kind"], "dtypes": column["dtype", kind], "ranks": column["rank", kind]}
+    if is_channels(axes) and axes[0].usual == 3 and not column["empty"].counts[True]:
+        traits["numbers of channels"] = axes[0]
+    for name, spread in traits.items():
+        is_harmless = ANY_ITEM in path or (name, kind) == ("dtypes", "number")
+        if len(spread.counts) - len(spread.rare()) > 1 and not is_harmless:
+            shares = ", ".join(f"{value} in {count:,}" for value, count in spread.ranked()[:4])
+            yield Oddity("mixed-field", path, f"has mixed {name}: {shares}", [])
 
 
 def _magnitudes(path: str, column: Column) -> Iterator[Oddity]:

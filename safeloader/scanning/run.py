@@ -66,7 +66,8 @@ class Scan:
         if not iterate.is_supported():
             raise SafeLoaderError(f"scan does not support torch {torch.__version__}")
         self._settings = settings
-        self._collates = isinstance(subject, torch.utils.data.DataLoader) and job.batched
+        self._is_a_loader = isinstance(subject, torch.utils.data.DataLoader)
+        self._collates = self._is_a_loader and job.batched
         workers = settings.num_workers
         self._workers = job.num_workers or min(max(machine.cores(), 2), _MOST_WORKERS) if workers is None else workers
         timeout = settings.sample_timeout
@@ -95,7 +96,7 @@ class Scan:
                     self._survey.cut_short = _INTERRUPTED
             if self._is_split and self._survey.cut_short != _INTERRUPTED:
                 self._survey = _gathered(self._survey)
-            verdicts = Verdicts(self._survey, self._itinerary, self._workers, self._collates)
+            verdicts = Verdicts(self._survey, self._itinerary, self._workers, self._is_a_loader)
             return verdicts.report(self._look_again(verdicts.worth_a_second_look()))
 
     def _progress_bar(self) -> Any:
@@ -163,7 +164,7 @@ class Scan:
     def _read_the_stream(self) -> None:
         limit, lanes = self._settings.limit, max(self._workers, 1)
         for _ in range(self._settings.repeats):
-            before = self._survey.read
+            self._survey.read = 0  # each pass reads the same items
             for result in self._crew.work():
                 if isinstance(result, Report):
                     self._note_death(
@@ -171,10 +172,10 @@ class Scan:
                     )
                     continue
                 if limit is not None:
-                    result.keep_first(limit - (self._survey.read - before))
+                    result.keep_first(limit - self._survey.read)
                 positions = range(result.stream_start, result.stream_start + result.size)
                 self._take(result, [position * lanes + result.worker for position in positions], list(positions))
-                if limit is not None and self._survey.read - before >= limit:
+                if limit is not None and self._survey.read >= limit:
                     break
         if not self._survey.read and not self._survey.causes:
             raise ValueError("there is nothing to scan: the stream is empty")

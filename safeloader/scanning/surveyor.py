@@ -18,7 +18,6 @@ from ..evidence.copies import copy_sample
 from ..evidence.failure import Failure, describe_sample
 from ..evidence.misfit import SETTLED
 from ..evidence.site import site_of
-from ..evidence.structure import parts_of
 from ..fetching.examiner import Attempt
 from ..fetching.fetcher import Fetcher
 from ..fetching.messages import Batch, Failed, Plan, StreamEnd
@@ -28,11 +27,11 @@ from ..recovery.generators import has_killed_a_generator
 from ..recovery.recovering import LONGEST_RUN_OF_FAILURES
 from .summaries import Chunk, CloseUp, Fault, Portrait, Summary
 from .thumbnails import thumbnail_of
-from .traits import fingerprint
+from .traits import fingerprint, fingerprints
 
 DESCRIBED_FOR_EACH_CAUSE = 50
 _FRUITLESS_EXAMINATIONS = 20  # past these, a collate_fn that always fails would only cost time
-_OPENINGS = 16
+_OPENINGS = 256
 
 
 class _Fatal(Exception):
@@ -155,7 +154,7 @@ class Surveyor(Fetcher):
                 summary.slow += [(seconds, position) for seconds, _ in self.slowest.among(times)]
                 if keys[position] < _OPENINGS:
                     with contextlib.suppress(Exception):
-                        summary.openings.append(tuple(map(fingerprint, parts_of(items[0], 32).values() or items)))
+                        summary.openings.append(fingerprints(items[0]))
             summary.size += 1
         if (at_start := self._generators_at_start) is not None:
             summary.generators = {

@@ -29,7 +29,7 @@ def _pixels(value: Any) -> Any:
     described = describe(value)
     if described.family == "image":
         value = np.asarray(value.convert("RGB"))
-    elif described.family == "tensor" and described.quirk in (None, "requires grad"):
+    elif described.family == "tensor" and described.quirk in (None, "requires grad") and not value.is_complex():
         value = value.detach().to("cpu", torch.float32).numpy()
     elif described.family != "array" or value.dtype.kind not in "biuf":
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..evidence.values import describe
 ANY_ITEM = "[i]"
 
 _DEEPEST = 6
-_MOST_KEYS = 64
+_MOST_KEYS = 256
 _MOST_ITEMS = 200
 _NUMBERS = frozenset({int, float, bool})
 
@@ -51,15 +52,20 @@ def traits_of(value: Any, path: str = "sample", depth: int = 0) -> Iterator[tupl
             yield from traits_of(item, path + ANY_ITEM, depth + 1)
     else:
         parts = parts_of(value, _MOST_KEYS + 1)
-        parts = parts if len(parts) <= _MOST_KEYS else {}  # a table, whose keys are data
-        yield path, Traits("list" if family == "sequence" else cls.__name__, keys=tuple(sorted(parts))), None
+        kind = "list" if family == "sequence" else cls.__name__
+        if len(parts) > _MOST_KEYS:  # a table, whose keys are data
+            numbers = [part for part in parts_of(value, sys.maxsize).values() if type(part) in _NUMBERS]
+            yield path, Traits(kind, None, (len(value),) if family != "record" else None), _range_of_numbers(numbers)
+            return
+        yield path, Traits(kind, keys=tuple(sorted(parts))), None
         for step, part in parts.items():
             yield from traits_of(part, path + step, depth + 1)
 
 
 def _holds_alike_items(sequence: Any, depth: int) -> bool:
     """A list of objects or of words, rather than a fixed record such as (image, label)."""
-    return len(sequence) > 8 or (depth > 0 and not isinstance(sequence, tuple))
+    is_long_and_uniform = len(sequence) > 8 and len(set(map(type, sequence))) == 1
+    return is_long_and_uniform or len(sequence) > _MOST_KEYS or (depth > 0 and not isinstance(sequence, tuple))
 
 
 def _range_of_numbers(numbers: Any) -> Range | None:
@@ -72,6 +78,12 @@ def magnitude(extent: Range) -> int | None:
     """The power of two that the values reach. None for all zeros, which fit any scale."""
     largest = max(abs(extent[0]), abs(extent[1]))
     return math.frexp(min(largest, 1e300))[1] if largest else None
+
+
+def fingerprints(item: Any) -> tuple[int, int]:
+    """Of the whole, and of its numbers and names alone, which augmentation leaves as they are."""
+    parts = parts_of(item, 32).values() or [item]
+    return fingerprint(item), fingerprint([part for part in parts if isinstance(part, int | str | np.integer)])
 
 
 def fingerprint(value: Any) -> int:

@@ -6,13 +6,14 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..diagnosis.code import brief
 from ..evidence.misfit import SIZE_ASPECTS
 from ..recovery.tally import cause_of, counted
 from ..report import Finding, Report, Sample, Where, words
 from ..report.indices import LISTED_IN_FULL, show_index, show_indices
 from ..report.text import describe_file
 from .itinerary import Itinerary
-from .oddities import Oddity, axes_of, is_fixed, oddities_of, profile_of
+from .oddities import Oddity, axes_of, is_channels, is_fixed, oddities_of, profile_of
 from .summaries import CloseUp, Portrait
 from .survey import Cause, Survey
 from .worker_checks import worker_findings
@@ -126,6 +127,8 @@ class Verdicts:
             headline = f"{counted(len(ordinals), cause_of(example))}: {self._listing(ordinals)}\n  {example.summary}"
         shown = [found for found in example.findings if found.code in ("frame", "stack", "generator-dead")][:2]
         details = [f"  {line}" for found in shown for line in found.message.split("\n")[:2]]
+        if _stage(key) == "collate_fn" and example.error:
+            details.insert(0, f"  collate_fn raises {brief(example.error)}")
         message = "\n".join([headline, *details, *self._files(ordinals)])
         advice = main.help if main.code not in ("sample-raised", "invalid-sample") else None
         return _Entry(Finding(main.code, "error", message, main.field, self._indices(ordinals), advice), ordinals)
@@ -151,8 +154,7 @@ class Verdicts:
     def _is_ragged(self, field: str) -> bool:
         column = self._columns[field]
         axes = axes_of(column)
-        is_channels = len(axes) == 3 and set(axes[0].counts) <= {1, 3, 4}
-        return not all(is_fixed(column, axis) for axis in range(is_channels, len(axes)))
+        return not all(is_fixed(column, axis) for axis in range(is_channels(axes), len(axes)))
 
     def _notes(self) -> Iterator[Finding]:
         survey = self._survey

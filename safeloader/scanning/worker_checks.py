@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from ..report import Finding
 from .survey import Survey
 
+_ENOUGH = 16
+
 
 def worker_findings(survey: Survey, workers: int) -> Iterator[Finding]:
     openings = [items for items in survey.openings.values() if items]
@@ -22,6 +24,12 @@ def worker_findings(survey: Survey, workers: int) -> Iterator[Finding]:
 
 
 def _are_the_same_items(ours: list[tuple[int, ...]], theirs: list[tuple[int, ...]]) -> bool:
-    """A stream of one constant item is the same in any share."""
+    """The same run; or, for a stream that shuffles or augments, distinct items that mostly recur."""
     shared = min(len(ours), len(theirs))
-    return ours[:shared] == theirs[:shared] and len(set(ours[:shared])) > 1
+    if ours[:shared] == theirs[:shared]:
+        return len(set(ours[:shared])) > 1  # a stream of one constant item is the same in any share
+    for kind in range(len(ours[0])):
+        one, other = ({item[kind] for item in items[:shared]} for items in (ours, theirs))
+        if len(one) == len(other) == shared >= _ENOUGH and 2 * len(one & other) >= shared:
+            return True
+    return False
