@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copyreg
+import functools
+import operator
 import sys
 from typing import Any
 
-from .evidence.exceptions import copy_as
+from .evidence.exceptions import copy_as, message_of
 from .report import Report
 
 _REPORT = "_safeloader_report"
@@ -60,18 +63,29 @@ def _notes_are_displayed() -> bool:
     return sys.version_info >= (3, 11) and not in_old_ipython
 
 
+@functools.cache
+def _pickling_as_the_base(metaclass: Any) -> Any:
+    """The subclass is in no module, and torch's ExceptionWrapper pickles the class of what it has caught."""
+    derived: Any = type(metaclass.__name__, (metaclass,), {})
+    copyreg.pickle(derived, lambda cls: (operator.getitem, (cls.__bases__, 0)))
+    return derived
+
+
 def _as_reporting_subclass(error: BaseException) -> BaseException:
-    base = type(error)
+    base: Any = type(error)
 
     def with_text(self: BaseException) -> str:
-        return f"{base.__str__(self)}\n\n{vars(self)[_REPORT]}"
+        message, report = message_of(self, base.__str__), vars(self).get(_REPORT)
+        return message if report is None else f"{message}\n\n{report}"
 
     def reduce_as_base(self: BaseException, protocol: int) -> Any:
         return _as_reporting_subclass, (copy_as(base, self),)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     try:
-        subclass = type(base.__name__, (base,), {**names, "__str__": with_text, "__reduce_ex__": reduce_as_base})
+        subclass = _pickling_as_the_base(type(base))(
+            base.__name__, (base,), {**names, "__str__": with_text, "__reduce_ex__": reduce_as_base}
+        )
         return copy_as(subclass, error)
     except Exception:
         print(vars(error)[_REPORT], file=sys.stderr)  # a class that refuses subclasses

@@ -108,6 +108,7 @@ def test_the_report_survives_pickling_and_wrapping():
     error, report = failure_of(SafeLoader(Items(2, odd={1: OSError(5, "io")})))
     twin = pickle.loads(pickle.dumps(error))
     assert twin.errno == 5 and report_of(twin) == report
+    assert pickle.loads(pickle.dumps(type(error))) is OSError
     wrapper = RuntimeError("outer")
     assert report_of(wrapper) is None
     wrapper.__cause__ = error

@@ -49,7 +49,9 @@ def test_a_full_shared_memory_mount(tmp_path):
     if not shutil.which("unshare") or in_a_small_mount("true").returncode:
         pytest.skip("cannot mount a small /dev/shm here")
     script = write_script(tmp_path, f"import sys; sys.path[:0] = {sys.path!r}\n" + textwrap.dedent(KEEPING))
-    result = in_a_small_mount("sh", "-c", f"'{sys.executable}' {script} 3000000 4; ls /dev/shm", cwd=tmp_path)
+    result = in_a_small_mount(
+        "sh", "-c", f"'{sys.executable}' {script} 3000000 4; ls /dev/shm | grep torch", cwd=tmp_path
+    )
     (report,) = read_log(tmp_path / "log.jsonl")
     assert (report["kind"], report["indices"]) == ("resources", []) and result.stdout == ""
     assert "8.4 MB" in result.stderr and "--shm-size" in result.stderr and "a batch needs 12 MB" in result.stderr

@@ -47,9 +47,9 @@ class PackedException(NamedTuple):
     members: tuple[PackedException, ...]  # of an exception group
 
 
-def message_of(error: BaseException) -> str:
+def message_of(error: BaseException, to_text: Callable[[Any], str] = str) -> str:
     try:
-        return str(error)
+        return to_text(error)
     except Exception:
         return "<str() of the exception failed>"
 

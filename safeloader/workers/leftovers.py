@@ -22,8 +22,11 @@ def end_subprocesses_of(pid: int) -> None:
 
 
 def remove_shared_memory_of(pid: int) -> None:
-    """torch unlinks each file just after making it, unless a kill or a full mount comes between."""
-    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
-        for path in glob.glob(f"{SHARED_MEMORY_MOUNT}/torch_{pid}_*"):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+    """torch unlinks each file just after making it, unless a kill or a full mount comes between.
+
+    OpenMP removes its own at exit, which a forked worker skips.
+    """
+    owners = ["__KMP_REGISTERED_LIB"] + ["torch"] * (torch.multiprocessing.get_sharing_strategy() == "file_descriptor")
+    for path in (path for owner in owners for path in glob.glob(f"{SHARED_MEMORY_MOUNT}/{owner}_{pid}_*")):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
