@@ -72,7 +72,8 @@ def _pickling_as_the_base(metaclass: Any) -> Any:
 
 
 def _as_reporting_subclass(error: BaseException) -> BaseException:
-    base: Any = type(error)
+    base = type(error)
+    metaclass: Any = type(base)
 
     def with_text(self: BaseException) -> str:
         message, report = message_of(self, base.__str__), vars(self).get(_REPORT)
@@ -83,7 +84,7 @@ def _as_reporting_subclass(error: BaseException) -> BaseException:
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     try:
-        subclass = _pickling_as_the_base(type(base))(
+        subclass = _pickling_as_the_base(metaclass)(
             base.__name__, (base,), {**names, "__str__": with_text, "__reduce_ex__": reduce_as_base}
         )
         return copy_as(subclass, error)
