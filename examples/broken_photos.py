@@ -21,8 +21,13 @@ def resize(image):
     return image.resize((64, 64))
 
 
-def to_tensor(image):
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
+def to_array(image):
+    return np.atleast_3d(np.array(image, np.float32)).transpose(2, 0, 1) / 255
+
+
+def stack(samples):
+    images, labels = zip(*samples, strict=True)
+    return torch.from_numpy(np.stack(images)), torch.tensor(labels)
 
 
 class Photos:
@@ -52,7 +57,7 @@ def make_photos(root):
 def train(title, dataset, **options):
     print(f"\n=== {title}\n", flush=True)
     try:
-        batches = sum(1 for _ in SafeLoader(dataset, batch_size=8, num_workers=2, **options))
+        batches = sum(1 for _ in SafeLoader(dataset, batch_size=8, num_workers=2, collate_fn=stack, **options))
     except Exception as error:
         if report_of(error) is None:
             raise
@@ -67,14 +72,14 @@ def main(root):
     cut_short.write_bytes(cut_short.read_bytes()[:1500])
     load(grey).convert("L").save(grey)
 
-    flip = lambda image: image.flip(-1)  # noqa: E731
+    flip = lambda image: image[..., ::-1]  # noqa: E731
     spawned = {"multiprocessing_context": "spawn"}
-    train("A lambda, with workers started as on Windows", Photos(root, [resize, to_tensor, flip]), **spawned)
-    train("A JPEG that was cut short", Photos(root, [resize, to_tensor]))
+    train("A lambda, with workers started as on Windows", Photos(root, [resize, to_array, flip]), **spawned)
+    train("A JPEG that was cut short", Photos(root, [resize, to_array]))
     shutil.copy(root / "cat" / "0012.jpg", cut_short)
-    train("A greyscale image among colour ones", Photos(root, [resize, to_tensor]))
+    train("A greyscale image among colour ones", Photos(root, [resize, to_array]))
     load(grey).convert("RGB").save(grey)
-    train("After the three fixes", Photos(root, [resize, to_tensor]))
+    train("After the three fixes", Photos(root, [resize, to_array]))
 
 
 if __name__ == "__main__":

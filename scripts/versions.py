@@ -23,7 +23,7 @@ SETUPS = {
     "oldest": (["python=3.10", "pytorch=2.4.0=cpu*", "torchvision=0.19.0", "numpy<2"], ["test"], "tests"),
     "python3.14": (_PYTHON_3_14, ["test", "frameworks"], "tests"),
     "frameworks": (_PYTHON_3_14, ["test", "frameworks"], "tests/frameworks"),
-    "newest": (["python=3.14", "pytorch>=2.14=cpu*"], ["test"], "tests"),
+    "newest": (["python=3.13", "pytorch=2.14.1=cpu*"], ["test"], "tests"),
 }
 
 

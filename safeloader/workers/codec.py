@@ -81,8 +81,8 @@ class Codec:
                 os.close(descriptor)
 
     def discard(self, message: Message) -> None:
-        """Shared memory that is passed by name is counted as in use until its receiver has opened it."""
-        if b"rebuild_storage_filename" in message.body:
+        """On POSIX, shared memory that is passed by name counts as in use until its receiver has opened it."""
+        if os.name == "posix" and b"rebuild_storage_filename" in message.body:
             with contextlib.suppress(Exception):
                 self.decode(message)
         else:
