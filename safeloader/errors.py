@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from .evidence.exceptions import copy_as, message_of
 from .report import Report
 
 _REPORT = "_safeloader_report"
+_FINAL_REPORT = "_safeloader_final_report"
 
 
 class SafeLoaderError(RuntimeError):
     """A crash, a timeout, a worker that cannot start, or a spent failure budget."""
 
     __module__ = "safeloader"
+
+    @property
+    def __notes__(self) -> list[str]:
+        _prepare_to_show(self)
+        if "__notes__" not in vars(self):
+            raise AttributeError("__notes__")
+        notes: list[str] = vars(self)["__notes__"]
+        return notes
+
+    @__notes__.setter
+    def __notes__(self, notes: list[str]) -> None:
+        vars(self)["__notes__"] = notes
+
+    def __reduce__(self) -> Any:
+        _await_final_report(self)
+        return super().__reduce__()
 
 
 class SafeLoaderWarning(UserWarning):
@@ -27,15 +46,50 @@ class SafeLoaderWarning(UserWarning):
 
 
 def report_of(exception: BaseException) -> Report | None:
-    """The report on an exception that a SafeLoader raised, or on one that was raised `from` it."""
+    """The report on an exception that a SafeLoader raised, or on one that was raised `from` it.
+
+    After a worker's death, this waits for the throwaway process that confirms it.
+    """
+    if (carrier := carrier_of_the_report(exception)) is None:
+        return None
+    _await_final_report(carrier)
+    report: Report = vars(carrier)[_REPORT]
+    return report
+
+
+def carrier_of_the_report(exception: BaseException) -> BaseException | None:
+    """The exception itself, or one of its causes. Never waits."""
     seen: set[int] = set()
     link: BaseException | None = exception
     while isinstance(link, BaseException) and id(link) not in seen:
-        if isinstance(report := vars(link).get(_REPORT), Report):
-            return report
+        if isinstance(vars(link).get(_REPORT), Report):
+            return link
         seen.add(id(link))
         link = link.__cause__
     return None
+
+
+def warning_with(text: str, report: Report | None) -> SafeLoaderWarning:
+    warning = SafeLoaderWarning(text)
+    vars(warning)[_REPORT] = report
+    return warning
+
+
+def promise_final_report(error: BaseException, wait: Callable[[], Report | None]) -> None:
+    """Whoever first reads or shows the error's report calls `wait`, whose result takes its place."""
+    vars(error)[_FINAL_REPORT] = wait
+
+
+def _await_final_report(error: BaseException) -> None:
+    if (wait := vars(error).get(_FINAL_REPORT)) is not None:
+        if (report := wait()) is not None:
+            with_report(error, report)
+        vars(error).pop(_FINAL_REPORT, None)
+
+
+def _prepare_to_show(error: BaseException) -> None:
+    with contextlib.suppress(KeyboardInterrupt):  # it would hide the error
+        _await_final_report(error)
 
 
 def with_report(error: BaseException, report: Report) -> BaseException:
@@ -76,10 +130,12 @@ def _as_reporting_subclass(error: BaseException) -> BaseException:
     metaclass: Any = type(base)
 
     def with_text(self: BaseException) -> str:
+        _prepare_to_show(self)
         message, report = message_of(self, base.__str__), vars(self).get(_REPORT)
         return message if report is None else f"{message}\n\n{report}"
 
     def reduce_as_base(self: BaseException, protocol: int) -> Any:
+        _await_final_report(self)
         return _as_reporting_subclass, (copy_as(base, self),)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Items, codes, failure_of, finding, report_for, workers
+from support import Items, codes, failure_of, finding, report_for, segfault, workers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from safeloader import SafeLoader
+from safeloader import SafeLoader, report_of
 
 Target = namedtuple("Target", "boxes name")
 
@@ -253,3 +253,33 @@ def test_a_random_draw_in_collate_fn_is_no_samples_fault():
     random.seed(0)
     report = report_for(Items(4000), batch_size=4, collate_fn=unlucky)
     assert report.indices == () and "collate-fails-by-chance" in codes(report)
+
+
+def with_a_partner(samples):
+    stacked = torch.stack(samples)
+    while random.randrange(len(samples)) == 0:  # never ends in a batch of one
+        pass
+    return stacked
+
+
+def test_a_collate_fn_that_hangs_on_a_batch_of_one(mode):
+    dataset = Items(8, make=zeros, odd={5: torch.zeros(3)})
+    assert report_for(dataset, RuntimeError, batch_size=8, collate_fn=with_a_partner, **mode).indices == (5,)
+
+
+def zeros(index):
+    return torch.zeros(2)
+
+
+def crashes_on_few(samples):
+    return segfault() if len(samples) < 8 else torch.stack(samples)
+
+
+def test_a_crash_while_shrinking_does_not_hide_the_error():
+    dataset = Items(16, make=zeros, odd={5: torch.zeros(3)})
+    iterator = iter(SafeLoader(dataset, 8, collate_fn=crashes_on_few, **workers(1)))
+    with pytest.raises(RuntimeError, match="stack expects") as caught:
+        next(iterator)
+    report = report_of(caught.value)
+    assert (report.kind, report.indices) == ("collate", ()) and "diagnosis-incomplete" in codes(report)
+    assert next(iterator).shape == (8, 2)

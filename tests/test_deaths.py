@@ -2,9 +2,11 @@
 
 import functools
 import os
+import pickle
 import signal
 import sys
 import time
+import traceback
 
 import psutil
 import pytest
@@ -18,14 +20,17 @@ from support import (
     Once,
     codes,
     eventually,
+    fail,
     failure_of,
     hang,
     kill_self,
     live_children,
     needs_fork,
     posix_only,
+    read_log,
     report_for,
     run_epoch,
+    run_script,
     segfault,
     start_python,
     workers,
@@ -43,13 +48,15 @@ FAULTS = {
     "os._exit": (functools.partial(os._exit, 0), "exited with code 0"),
 }
 STAGES = ["__getitem__", "__getitems__", "validate", "collate_fn", "pickle", "worker_init_fn"]
-TABLE = [(fault, stage, "fork") for fault in FAULTS for stage in STAGES if "fork" in START_METHODS]
-# Starting these is slow, so each fault meets one stage.
-TABLE += [
-    (fault, STAGES[(number + shift) % len(STAGES)], method)
-    for shift, method in enumerate(sorted(set(START_METHODS) - {"fork"}, reverse=True))
-    for number, fault in enumerate([*FAULTS, "segfault"])
-]
+
+
+def table():
+    """Spawning is slow, so there each fault meets one stage, unless `-m exhaustive` asks for the rest."""
+    for shift, method in enumerate(START_METHODS):
+        for number, stage in enumerate(STAGES):
+            for fault in FAULTS:
+                is_quick = method == "fork" or fault == list(FAULTS)[(number + shift) % len(FAULTS)]
+                yield pytest.param(fault, stage, method, marks=() if is_quick else pytest.mark.exhaustive)
 
 
 class Trap:
@@ -100,7 +107,7 @@ def trapped(fault, stage, **options):
     return SafeLoader(trap, 4, collate_fn=trap.collate, validate=trap.validate, worker_init_fn=trap.init, **options)
 
 
-@pytest.mark.parametrize(("fault", "stage", "method"), TABLE)
+@pytest.mark.parametrize(("fault", "stage", "method"), list(table()))
 def test_a_death_is_raised_after_the_good_batches_and_names_its_sample(fault, stage, method):
     delivered = []
     with pytest.raises(SafeLoaderError, match=r"DataLoader worker \(pid \d+\)") as caught:
@@ -121,6 +128,70 @@ def test_a_crash_in_any_stage_can_be_skipped(stage):
     batches, _ = run_epoch(loader)
     assert [index for batch in batches for index in batch] == [index for index in range(24) if index != 9]
     assert [report.indices for report in loader.failures] == [(9,)]
+
+
+class CrashesOnce:
+    """Any later try waits for the gate, and then does `afterwards`."""
+
+    def __init__(self, folder, afterwards):
+        self.marker, self.gate, self.afterwards = folder / "once", folder / "gate", afterwards
+
+    def __call__(self):
+        if not self.marker.exists():
+            self.marker.touch()
+            time.sleep(2)  # the confirmation's time limit grows with this
+            segfault()
+        eventually(self.gate.exists)
+        self.afterwards()
+
+
+def death_before_its_confirmation(folder, afterwards):
+    act = CrashesOnce(folder, afterwards)
+    with pytest.raises(SafeLoaderError) as caught:
+        list(SafeLoader(Acting(1, {0: act}), log=folder / "log", **workers(1)))
+    assert not (folder / "log").exists()
+    act.gate.touch()
+    return caught.value
+
+
+def shown(error):
+    return "".join(traceback.format_exception(error))
+
+
+def text_after_pickling(error):
+    return str(report_of(pickle.loads(pickle.dumps(error))))
+
+
+@pytest.mark.parametrize("read", [shown, text_after_pickling, lambda error: str(report_of(error))])
+def test_the_error_does_not_wait_for_the_confirmation_but_its_report_does(tmp_path, read):
+    text = read(death_before_its_confirmation(tmp_path, segfault))
+    assert "replay  reproduced in a throwaway process" in text and text.count("safeloader: worker 0") == 1
+    assert [(line["indices"], line["replay"]) for line in read_log(tmp_path / "log")] == [([0], "reproduced")]
+
+
+def test_an_exception_in_the_throwaway_process_clears_no_sample(tmp_path):
+    report = report_of(death_before_its_confirmation(tmp_path, fail))
+    assert (report.indices, report.replay) == ((0,), "not-run") and "met with OSError" in str(report)
+
+
+def test_a_confirmation_that_hangs_is_stopped(tmp_path):
+    report = report_of(death_before_its_confirmation(tmp_path, hang))
+    assert (report.indices, report.replay) == ((0,), "not-run") and "was stopped after" in str(report)
+
+
+def test_a_report_that_nobody_reads_is_logged_before_exit(tmp_path):
+    source = """
+        from safeloader import SafeLoader
+        from support import Acting, segfault, workers
+
+        if __name__ == "__main__":
+            try:
+                list(SafeLoader(Acting(2, {1: segfault}), log="log", **workers(1, "spawn")))
+            except RuntimeError:
+                pass
+    """
+    assert run_script(tmp_path, source) == (0, "")
+    assert [(line["indices"], line["replay"]) for line in read_log(tmp_path / "log")] == [([1], "reproduced")]
 
 
 def test_a_kill_that_does_not_repeat_blames_no_sample_and_is_not_out_of_memory(tmp_path):

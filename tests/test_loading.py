@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Items, codes, finding, needs_fork, report_for, workers
+from PIL import Image
+from support import Items, codes, failure_of, finding, needs_fork, report_for, workers
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
+
+from safeloader import SafeLoader
 
 
 class Arrays:
@@ -193,6 +196,54 @@ def test_an_archive_shared_through_fork(tmp_path):
     with dataset.archive:
         report = report_for(dataset, batch_size=8, **workers(2, "fork"))
     assert report.indices == () and finding(report, "inherited-handle").field == "dataset.archive"
+
+
+class OpenedEarly:
+    def __init__(self, folder, cut=None):
+        for number in range(4):
+            Image.effect_noise((300, 300), 99).save(path := folder / f"{number}.jpg")
+            path.write_bytes(path.read_bytes()[: 9000 if number == cut else None])
+        self.rows = [(Image.open(folder / f"{number}.jpg"), number) for number in range(4)]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.array(self.rows[index][0])
+
+
+@needs_fork
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip"}])
+def test_images_opened_before_the_fork_are_not_called_damaged(tmp_path, options):
+    loader = SafeLoader(dataset := OpenedEarly(tmp_path), **workers(1, "fork"), **options)
+    list(loader)
+    report = failure_of(loader, OSError)[1]
+    assert report.indices == () and finding(report, "inherited-handle").field == "dataset.rows[0][0]"
+    assert all(image.tile for image, _ in dataset.rows)  # the replay has read none of them
+
+
+@needs_fork
+def test_a_damaged_image_that_was_opened_before_the_fork_is_still_blamed(tmp_path):
+    report = report_for(OpenedEarly(tmp_path, cut=2), OSError, **workers(1, "fork"))
+    assert report.indices == (2,) and "damaged-file" in codes(report)
+
+
+class Slices(Items):
+    def __init__(self, length, stride, odd=None):
+        super().__init__(length, odd=odd)
+        self.tokens, self.stride = torch.arange(100), stride
+
+    def __getitem__(self, index):
+        return self.odd.get(index, self.tokens[index * self.stride : index * self.stride + 8])
+
+
+@pytest.mark.parametrize(
+    ("dataset", "is_the_len"),
+    [(Slices(95, 1), True), (Slices(13, 8), True), (Slices(80, 1, {70: torch.ones(3)}), False)],
+)
+def test_windows_that_run_past_the_end(dataset, is_the_len):
+    advice = finding(report_for(dataset, RuntimeError, batch_size=16), "shape-mismatch").help
+    assert ("__len__ is too large" in advice and "dataset.tokens, which has 100" in advice) == is_the_len
 
 
 def to_the_gpu(index):

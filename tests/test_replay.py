@@ -3,16 +3,19 @@
 import gc
 import os
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Acting, Items, Once, fail, failure_of, hang, report_for, run_script, workers
+from support import Acting, Items, Once, fail, failure_of, report_for, run_script, workers
 from torch.utils.data import Subset, get_worker_info
 
 from safeloader import SafeLoader
+from safeloader.evidence import deadline
 
 
 class Rare:
@@ -226,17 +229,26 @@ def test_edits_in_place_and_state_outside_the_dataset_do_not_last():
 
 class HangsTheReplay(Items):
     def __getitem__(self, index):
-        return hang() if get_worker_info() is None else 1 / 0
+        while get_worker_info() is None:
+            time.sleep(0.01)
+        return 1 / 0
 
 
 def test_a_replay_that_hangs_is_given_up(tmp_path):
     source = """
-        import safeloader.diagnosis.replay
+        import safeloader.evidence.deadline
         from support import report_for, workers
         from test_replay import HangsTheReplay
 
         if __name__ == "__main__":
-            safeloader.diagnosis.replay._SECONDS = 0.5
+            safeloader.evidence.deadline._SECONDS = 0.5
             print(report_for(HangsTheReplay(1), ZeroDivisionError, **workers(1)))
     """
     assert "not run to its end" in run_script(tmp_path, source)[1]
+
+
+def test_a_replay_that_hangs_in_another_thread_is_given_up(monkeypatch):
+    monkeypatch.setattr(deadline, "_SECONDS", 0.5)
+    with ThreadPoolExecutor() as pool:
+        report = pool.submit(report_for, HangsTheReplay(1), ZeroDivisionError, **workers(1)).result()
+    assert report.indices == (0,) and "not run to its end" in str(report)

@@ -81,6 +81,16 @@ def test_sample_timeout(act):
     assert (report.indices, codes(report)[0]) == ((5,), "sample-timeout") and f"in {act.__name__}" in str(report)
 
 
+class InBulk(Acting):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def test_sample_timeout_finds_the_sample_inside_a_batched_call():
+    report = report_for(InBulk(8, {5: hang}), SafeLoaderError, batch_size=2, sample_timeout=0.5 + WINDOWS, **workers(1))
+    assert (report.indices, report.replay, codes(report)[0]) == ((5,), "reproduced", "sample-timeout")
+
+
 LOCK = threading.Lock()
 
 

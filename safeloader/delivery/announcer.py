@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import torch
 
-from ..errors import SafeLoaderError, SafeLoaderWarning, with_report
+from ..errors import SafeLoaderError, SafeLoaderWarning, warning_with, with_report
 from ..evidence.exceptions import WorkerTraceback, set_cause
 from ..evidence.user_code import is_own_file
 from ..options import Options
@@ -55,19 +55,16 @@ class Announcer:
     def log(self, report: Report) -> None:
         if not self._log:
             return
+        rank = current_rank() if report.where.rank is None else report.where.rank
         try:
-            log.append(log.path_for_rank(self._log, current_rank()), report)
+            log.append(log.path_for_rank(self._log, rank), report)
         except (OSError, ValueError, RuntimeError) as error:
             if self.is_first_time("log"):
-                # Where warnings are errors, this one must not replace the error that was being logged.
+                text = clean(f"safeloader: cannot write the log {os.fspath(self._log)}: {error}. Loading goes on.", 600)
                 try:
-                    warn(
-                        clean(
-                            f"safeloader: cannot write the log {os.fspath(self._log)}: {error}. Loading goes on.", 600
-                        )
-                    )
-                except SafeLoaderWarning as warning:
-                    print(warning, file=sys.stderr)
+                    warn(text)
+                except SafeLoaderWarning:  # where warnings are errors, it must not replace the error being logged
+                    print(text, file=sys.stderr)
 
 
 def caused_by(error: BaseException, worker_traceback: str) -> None:
@@ -81,6 +78,4 @@ def warn(text: str, report: Report | None = None) -> None:
         is_own_file(frame.f_code.co_filename) or str(frame.f_globals.get("__name__")).startswith("torch.")
     ):
         level, frame = level + 1, frame.f_back
-    warning = SafeLoaderWarning(text)
-    vars(warning)["_safeloader_report"] = report
-    warnings.warn(warning, stacklevel=level)
+    warnings.warn(warning_with(text, report), stacklevel=level)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from types import FrameType
 
-from ..errors import report_of
+from ..errors import carrier_of_the_report
 from ..evidence.user_code import is_own_file
 
 
@@ -14,7 +14,7 @@ def drop_machinery(error: BaseException) -> None:
 
     Their variables are released too: they lead back to the error and to the workers.
     """
-    if report_of(error) is not None:
+    if carrier_of_the_report(error) is not None:
         traceback = error.__traceback__
         while traceback is not None and _is_machinery(traceback.tb_frame):
             _release(traceback.tb_frame)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..evidence.failure import describe_sample
 from ..evidence.misfit import Record
+from ..evidence.worker_state import Sighting
 from ..job import Job
 from ..report import Finding, Sample, Where
 from ..report.indices import LISTED_IN_FULL, show_indices
@@ -36,6 +37,14 @@ class Case(NamedTuple):
         stream = "the stream" if self.where.worker is None else f"worker {self.where.worker}'s stream"
         plural = "s" * (len(positions) > 1)
         return f"the item{plural} at position{plural} {self.listing(positions)} of {stream}"
+
+    def holding(self, seen: Sighting) -> tuple[Case, list[int]]:
+        """The case with the position of the sample that a worker has in hand, if it has one."""
+        if seen.sample is None or seen.is_between_batches:
+            return self, []
+        if self.job.is_stream:
+            return self._replace(keys=[seen.stream_start + seen.sample]), [0]
+        return self, [seen.sample] if seen.sample < len(self.keys) else []
 
     def describe(self, position: int) -> Sample:
         key = self.keys[position]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..evidence.failure import Failure
 from ..evidence.misfit import ABSENT, SIZE_ASPECTS, Misfit, channels_of
+from ..evidence.overrun import table_that_ends_early
 from ..evidence.values import Value
 from ..report import Finding, words
 from ..report.text import table
@@ -92,6 +93,8 @@ def _finding(misfit: Misfit, case: Case) -> Finding:
     culprits, pointed_at = misfit.culprits(case.record), misfit.minority
     if misfit.aspect in ("shape", "length") and misfit.alone:
         advice = "collate_fn cannot take a value of this size; mend the sample, or let collate_fn handle it"
+    elif culprits and (source := _table_that_ends_early(misfit, usual.value, case)):
+        advice = f"__len__ is too large: the window runs past the end of {source}; count only whole windows"
     elif misfit.aspect in ("shape", "length") and not (case.record.is_settled or channels_of(usual.value)):
         advice = f"{advice}; or, if sizes may vary, {_advice_for_ragged(usual.value)}"
     if not culprits:
@@ -107,6 +110,17 @@ def _finding(misfit: Misfit, case: Case) -> Finding:
                 advice = f"if one size is right, mend the other; if sizes may vary, {_advice_for_ragged(usual.value)}"
     details = _groups_table(misfit, case) if misfit.field else []
     return Finding(code, "error", "\n".join([says, *details]), misfit.field, case.indices(pointed_at), advice)
+
+
+def _table_that_ends_early(misfit: Misfit, usual: Value, case: Case) -> str | None:
+    def rows(value: Value) -> int:
+        return value.shape[0] if value.shape else value.length or 0
+
+    short = [(case.keys[position], rows(group.value)) for group in misfit.odd_groups for position in group.positions]
+    if misfit.aspect not in SIZE_ASPECTS or case.job.is_stream or any(length >= rows(usual) for _, length in short):
+        return None
+    found = table_that_ends_early(case.job.dataset, rows(usual), short)
+    return found and f"{found[0]}, which has {found[1]:,} items"
 
 
 def _is_a_tie(misfit: Misfit) -> bool:

@@ -60,10 +60,8 @@ def headline(death: Death, job: Job) -> str:
 
 def diagnose(death: Death, case: Case, retrial: Retrial, is_recovered: bool = False) -> Report:
     seen = death.seen
-    in_hand = seen.sample if seen.sample is not None else retrial.sample if retrial.verdict == "reproduced" else None
-    positions = [in_hand] if in_hand is not None and (case.job.is_stream or in_hand < len(case.keys)) else []
-    if case.job.is_stream and positions:
-        case, positions = case._replace(keys=[seen.stream_start + positions[0]]), [0]
+    was_singled_out = seen.sample is None and retrial.verdict == "reproduced"
+    case, positions = case.holding(seen._replace(sample=retrial.sample) if was_singled_out else seen)
     is_guilty = bool(positions) and _is_guilty(death, case, retrial, is_recovered)
     if death.shortage:
         kind, findings, is_guilty = "resources", [shortage_finding(death.shortage, case.job)], False
@@ -127,8 +125,8 @@ def _crash(death: Death, case: Case, positions: list[int], is_guilty: bool) -> F
 
 def _retrial_notes(retrial: Retrial, is_recovered: bool) -> list[Finding]:
     where = "in the worker that took over" if is_recovered else "in a throwaway process"
-    if retrial.gave_up_after is not None:
-        message = f"stopped after {words.duration(retrial.gave_up_after)} {where}, with no result"
+    if retrial.setback is not None:
+        message = f"not confirmed: a throwaway process {retrial.setback}"
     elif retrial.verdict == "not-run":
         return []
     else:

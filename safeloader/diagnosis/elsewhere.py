@@ -61,7 +61,7 @@ def inherited_handle(failure: Failure, case: Case, again: Replay) -> Verdict | N
 
 
 def _may_explain(handle: Handle, failure: Failure, case: Case) -> bool:
-    if handle.stream is not None:
+    if handle.stream is not None or handle.kind == "image":
         return case.job.is_stream and case.job.num_workers > 1 and handle.is_named_while_loading
     came_from_it = re.search(rf"(?m)^(  File .*)?{handle.kind}", failure.error.traceback)
     line_uses_it = any(handle.field.rpartition(".")[2] in frame.source for frame in failure.frames[:1])

@@ -32,7 +32,7 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
         message = f"{name} {verb(positions, 'fails', 'fail')} validation: {brief(failure.error)}"
         finding = Finding("invalid-sample", "error", message, field and field[0], indices, _what_to_do(case, again))
     else:
-        code, fix = _cause(failure)
+        code, fix = _cause(failure, again)
         message = f"{name} raised {brief(failure.error)}"
         finding = Finding(code, "error", message, None, indices, fix or _colour_mode(again) or _what_to_do(case, again))
     return Verdict("sample", finding.message, [finding, *_contents(failure), *_fate_of_the_stream(failure)], positions)
@@ -44,7 +44,7 @@ def _contents(failure: Failure) -> list[Finding]:
     return [Finding("sample-fields", "note", ", ".join(shown))] if shown else []
 
 
-def _cause(failure: Failure) -> tuple[str, str | None]:
+def _cause(failure: Failure, again: Replay) -> tuple[str, str | None]:
     described = failure.samples.get(failure.raised[0])
     files = described.files if described else failure.files
     for file in files:
@@ -52,7 +52,7 @@ def _cause(failure: Failure) -> tuple[str, str | None]:
             return "missing-file", f"{file.path} does not exist; restore it, or take it out of the dataset's list"
         if file.size == 0:
             return "empty-file", f"{file.path} is empty; copy it again, or take it out of the dataset's list"
-    if files and _DAMAGED.search(failure.error.message):
+    if files and _DAMAGED.search(failure.error.message) and again.verdict != "not-reproduced":
         return "damaged-file", "the file looks damaged; copy it again, or take it out of the dataset's list"
     for frame in failure.frames[:1]:
         for name, value in frame.values:

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..evidence.copies import copy_sample
+from ..evidence.deadline import Overdue, deadline, time_for_a_second_run
 from ..evidence.failure import LOADING, Failure
 from ..evidence.handles import handles_used_by, undisturbed
 from ..evidence.isolation import isolated
@@ -27,11 +28,9 @@ from ..report import File, Trace
 from ..report.indices import plain_index
 from .case import Case
 from .code import brief
-from .deadline import interrupted_after
 from .tracing import Tracer, steps_of
 
 _MOST_TRACED = 10
-_SECONDS, _SLOWDOWN = 15.0, 10  # the time allowed: imports and caches may be cold here, and tracing is slow
 _TRANSFER = ("pickle", "unpickle", "pin_memory")
 
 
@@ -65,9 +64,9 @@ def replay(failure: Failure, case: Case) -> Replay:
             undisturbed(handles_used_by(job.dataset), job.start_method == "fork"),
         ):
             notice = f"safeloader: still replaying a batch that raised {brief(failure.error)}"
-            with interrupted_after(_SECONDS + _SLOWDOWN * failure.seconds, notice):
+            with deadline(time_for_a_second_run(failure.seconds), notice):
                 return _Rerun(failure, case, *copies).run()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Overdue):
         return NOT_RUN._replace(was_interrupted=True)
 
 

@@ -36,7 +36,7 @@ def diagnose(observed: Sequence[tuple[Sighting, Case]], waited: float, severity:
     findings = [_worker_finding(seen, case, severity, with_advice=not is_deadlock) for seen, case in stuck]
     if is_deadlock:
         findings.append(_fork_deadlock(severity))
-    held = [_in_hand(seen, case) for seen, case in stuck]
+    held = [case.holding(seen) for seen, case in stuck]
     first = stuck[0][1]
     return Report(
         kind="stall",
@@ -49,16 +49,8 @@ def diagnose(observed: Sequence[tuple[Sighting, Case]], waited: float, severity:
     )
 
 
-def _in_hand(seen: Sighting, case: Case) -> tuple[Case, list[int]]:
-    if seen.sample is None or seen.stage in ("idle", "startup", "diagnosis"):
-        return case, []
-    if case.job.is_stream:
-        return case._replace(keys=[seen.stream_start + seen.sample]), [0]
-    return case, [seen.sample] if seen.sample < len(case.keys) else []
-
-
 def _doing(seen: Sighting, case: Case) -> str:
-    case, positions = _in_hand(seen, case)
+    case, positions = case.holding(seen)
     if positions:
         return f"on {case.name(positions)}"
     return {"startup": "in its start-up", "idle": "between batches"}.get(seen.stage, f"in {seen.stage}")
@@ -70,7 +62,7 @@ def _worker_finding(seen: Sighting, case: Case, severity: str, with_advice: bool
         f"worker {seen.worker} (pid {seen.pid}) has been {_doing(seen, case)} for {words.duration(seen.seconds)}{state}"
     )
     message = "\n".join([headline, *(f"  {line}" for line in stack_lines(seen.stack))])
-    case, positions = _in_hand(seen, case)
+    case, positions = case.holding(seen)
     indices = case.indices(positions) if severity != "note" else ()
     return Finding(
         "worker-stuck",

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .structure import attributes_of, container_family, is_graph
+from .structure import ATOMS, attributes_of, container_family, is_graph
 
 _DEEPEST = 30
-ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def copy_sample(value: Any, memo: dict[int, Any] | None = None, depth: int = 0) -> Any:

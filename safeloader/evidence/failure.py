@@ -11,6 +11,7 @@ from typing import Any
 from ..report import Error, File, Sample
 from ..report.indices import plain_index
 from . import exceptions
+from .deadline import Overdue
 from .files import files_among
 from .frames import Frame, Global, describe_frames, globals_read, live_frames, telling_frames
 from .misfit import Misfit, Record
@@ -79,6 +80,8 @@ class Failure:
         """Evidence is read from the user's objects, which can raise anything. That must not hide the error."""
         try:
             yield
+        except Overdue as mishap:
+            self.mishap = str(mishap)
         except Exception as mishap:
             self.mishap = "".join(traceback.format_exception(mishap, limit=-2, chain=False))
 

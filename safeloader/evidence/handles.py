@@ -10,8 +10,10 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .inventory import inventory
 from .module_state import objects_used_by
-from .structure import attributes_of
+from .origin import locate
+from .structure import attribute_step, attributes_of, key_step
 
 # By package and class, so that no library is imported just to recognise it.
 _KINDS = {
@@ -44,10 +46,32 @@ class Handle(NamedTuple):
 def handle_kind(value: Any) -> str | None:
     if issubclass(type(value), io.BytesIO | io.StringIO):
         return None
+    if is_unread_image(value):
+        return "image"
     for cls in type(value).__mro__:
         if kind := _KINDS.get((str(cls.__module__).partition(".")[0], cls.__name__)):
             return kind
     return None
+
+
+def is_unread_image(value: Any) -> bool:
+    """`Image.open` keeps the file open until the pixels are first asked for."""
+    if not str(type(value).__module__).startswith("PIL."):
+        return False
+    state = attributes_of(value)
+    return bool(state.get("fp") and state.get("tile") and state.get("filename") and not value.tell())
+
+
+def unread_images_of(dataset: Any, keys: Iterable[Any]) -> list[str]:
+    """The expressions for those in these samples' rows of the dataset's tables."""
+    found = []
+    for origin in (locate(dataset, key) for key in keys):
+        for name, table in attributes_of(origin.dataset).items():
+            with contextlib.suppress(LookupError, TypeError):
+                if type(table) in (list, dict):
+                    row = {origin.expression + attribute_step(name) + key_step(origin.index): table[origin.index]}
+                    found += [field for field, value in inventory(row) if is_unread_image(value)]
+    return found
 
 
 def handles_used_by(dataset: Any) -> list[Handle]:

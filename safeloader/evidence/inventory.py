@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .structure import attribute_step, attributes_of, key_step
+from .structure import ATOMS, attribute_step, attributes_of, key_step
 
 _MOST_OBJECTS = 600
 _DEEPEST = 8
 _LONGEST_CONTAINER = 32  # a longer one is data, of which the first items stand for the rest
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _OPAQUE = (type, ModuleType, FunctionType, torch.Tensor, np.ndarray)
 
 
@@ -39,10 +38,10 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     cls = type(value)
     if issubclass(cls, dict):
         items = islice(dict.items(value), _LONGEST_CONTAINER if dict.__len__(value) <= _LONGEST_CONTAINER else 2)
-        return [(key_step(key), part) for key, part in items if type(part) not in _ATOMS]
+        return [(key_step(key), part) for key, part in items if type(part) not in ATOMS]
     if cls in (list, tuple):
         parts = value if len(value) <= _LONGEST_CONTAINER else value[:2]
-        return [(f"[{position}]", part) for position, part in enumerate(parts) if type(part) not in _ATOMS]
+        return [(f"[{position}]", part) for position, part in enumerate(parts) if type(part) not in ATOMS]
     if cls is MethodType:
         return [(".__self__", value.__self__)]
     if cls is functools.partial:
@@ -53,5 +52,5 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     return [
         (attribute_step(str(name)), part)
         for name, part in attributes
-        if type(part) not in _ATOMS and not (isinstance(part, dict | set) and not part)
+        if type(part) not in ATOMS and not (isinstance(part, dict | set) and not part)
     ]

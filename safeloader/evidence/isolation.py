@@ -6,6 +6,7 @@ import contextlib
 import copy
 import enum
 import itertools
+import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
@@ -16,9 +17,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from .copies import ATOMS, copy_sample, fill
+from .copies import copy_sample, fill
+from .handles import is_unread_image
 from .module_state import module_state_restored
-from .structure import attributes_of
+from .structure import ATOMS, attributes_of
 from .user_code import is_user_class
 
 _DEEPEST = 30
@@ -96,6 +98,8 @@ class _Copier:
             return MethodType(value.__func__, self.copy(value.__self__, depth))
         if cls is type(threading.Lock()):
             return threading.Lock()  # the failure may have left it held
+        if is_unread_image(value):
+            return self._afterwards.enter_context(sys.modules["PIL.Image"].open(value.filename))
         if cls in _COPIED_WHOLE:
             return copy.copy(value)
         if cls is tuple and len(value) <= _LONGEST_CONTAINER:

@@ -1,4 +1,4 @@
-"""Notice an IndexError that comes from the index itself running past one of the dataset's tables."""
+"""Notice a failure that comes from the index itself running past one of the dataset's tables."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from .exceptions import message_of
 from .frames import MISSING, LiveFrame, look_up, source_line
-from .origin import Origin
+from .origin import Origin, locate
+from .structure import attribute_step, attributes_of
 
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -117,3 +119,21 @@ def _evaluate(node: ast.expr, namespace: dict[str, Any]) -> int | None:
 
 def _integer(value: Any) -> int | None:
     return int(value) if isinstance(value, int | np.integer) else None
+
+
+def table_that_ends_early(dataset: Any, usual: int, short: list[tuple[Any, int]]) -> tuple[str, int] | None:
+    """The table, and its length, whose end explains how long each of these windows is. A slice raises nothing.
+
+    `short` pairs each index with its window's length. Windows follow each other by one item, or by their length.
+    """
+    origins = [(locate(dataset, index), length) for index, length in short]
+    first = origins[0][0]
+    if any(origin.dataset is not first.dataset or type(origin.index) is not int for origin, _ in origins):
+        return None
+    for name, table in attributes_of(first.dataset).items():
+        if isinstance(table, list | str | bytes) or (isinstance(table, torch.Tensor | np.ndarray) and table.ndim):
+            for stride in (1, usual):
+                # The target of a language model is shifted by one.
+                if {len(table) - origin.index * stride - length for origin, length in origins} in ({0}, {1}):
+                    return first.expression + attribute_step(name), len(table)
+    return None

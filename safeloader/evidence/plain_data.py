@@ -16,7 +16,7 @@ from typing import Any, Generic
 import numpy as np
 import torch
 
-from .copies import ATOMS
+from .structure import ATOMS
 
 _DEEPEST = 8
 _MOST_PARTS_OF_A_ROW = 500

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from .contrast import explain_difference
 from .copies import copy_sample
+from .deadline import Overdue, deadline
 from .misfit import Misfit
 from .site import Site, site_of
 from .values import leaves_of
 
 _SECONDS = 4.0
+_SECONDS_FOR_A_FEW = 1.5
 _MOST_MODELS = 5
 
 
@@ -40,6 +42,17 @@ class Trials:
 
     def fails_alike(self, samples: Sequence[Any]) -> bool:
         return self._run([copy_sample(sample) for sample in samples]) == self._failure
+
+    def ends(self, samples: Sequence[Any]) -> bool:
+        """A collate_fn that draws a partner for each sample may look for ever in a batch of one."""
+        began = time.monotonic()
+        try:
+            with deadline(_SECONDS_FOR_A_FEW):
+                self.passes(samples)
+        except Overdue:
+            self._deadline += time.monotonic() - began
+            return False
+        return True
 
     def edits_inner_parts(self, samples: Sequence[Any]) -> bool:
         """Whether collate_fn changes more of a sample than its outermost dict or list."""
@@ -107,7 +120,8 @@ class _Search:
         """A collate_fn that squeezes or mixes samples takes no batch of one, so it is given copies."""
         for self._least in dict.fromkeys([1, min(2, len(positions)), len(positions)]):
             tried = positions if self._least <= 2 else positions[:_MOST_MODELS]
-            if any(self._passes([position]) for position in tried):
+            is_safe = self._least == len(positions) or self._trials.ends(self._batch(positions[:1]))
+            if is_safe and any(self._passes([position]) for position in tried):
                 return [position for position in positions if self._passes([position])]
         return []
 

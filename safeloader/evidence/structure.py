@@ -18,6 +18,7 @@ import torch
 from ..report.sanitize import clean
 from .user_code import is_user_class
 
+ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _NO_RECORD = (torch.Tensor, np.ndarray, enum.Enum, int, float)
 
 

@@ -21,7 +21,7 @@ from ..report.sanitize import clean
 from .exceptions import message_of
 from .handles import handle_kind
 from .plain_data import PlainData
-from .structure import attribute_step, attributes_of, key_step
+from .structure import ATOMS, attribute_step, attributes_of, key_step
 from .user_code import is_user_file, place
 
 Reducers = Mapping[type, Callable[[Any], Any]]
@@ -29,7 +29,6 @@ Reducers = Mapping[type, Callable[[Any], Any]]
 # only for the few that fail, which is what makes a million objects quick.
 Entry = tuple[Any, Any, Callable[[Any], str], Any]
 
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), bytearray})
 _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _BORROWED_ATTRIBUTES = ("func", "args", "keywords", "__self__", "default_factory")
 _ROWS_AT_ONCE = 256
@@ -95,7 +94,7 @@ class _Search:
             entry = pending.popleft()
             value = entry[0]
             cls = type(value)
-            if cls in _ATOMS or id(value) in seen:
+            if cls in ATOMS or id(value) in seen:
                 continue
             seen[id(value)] = value
             if cls is dict:
@@ -116,7 +115,7 @@ class _Search:
                 self._add(holder, zip(keys[some], rows[some], strict=True), spell)
 
     def _add(self, holder: Entry, parts: Any, spell: Callable[[Any], str]) -> None:
-        self._pending.extend([(part, holder, spell, key) for key, part in parts if type(part) not in _ATOMS])
+        self._pending.extend([(part, holder, spell, key) for key, part in parts if type(part) not in ATOMS])
 
     def _add_items(self, holder: Entry, items: Any) -> None:
         self._add(holder, items, key_step)

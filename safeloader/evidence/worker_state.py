@@ -40,6 +40,10 @@ class Sighting(NamedTuple):
     is_computing: bool | None = None
     waits_on_a_lock: bool = False
 
+    @property
+    def is_between_batches(self) -> bool:
+        return self.stage in ("startup", "worker_init_fn", "idle")
+
 
 class Death(NamedTuple):
     seen: Sighting
@@ -69,4 +73,4 @@ class Retrial(NamedTuple):
 
     verdict: str = "not-run"
     sample: int | None = None
-    gave_up_after: float | None = None
+    setback: str | None = None  # why it shows nothing either way; follows "a throwaway process"

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..evidence.columns import compare_columns
+from ..evidence.deadline import deadline, time_for_a_second_run
 from ..evidence.failure import LOADING, NOT_LOADED, Failure, describe_sample
 from ..evidence.frames import live_frames, telling_frames
-from ..evidence.handles import Handle, handles_used_by, undisturbed
+from ..evidence.handles import Handle, handles_used_by, undisturbed, unread_images_of
 from ..evidence.isolation import isolated
 from ..evidence.misfit import Misfit, grouped
 from ..evidence.origin import locate, rows_of
@@ -32,6 +34,7 @@ from .steps import Steps
 
 _MOST_DESCRIBED = 10
 _BISECTION_SECONDS = 10.0
+_EXPERIMENTED_ON = ("__getitems__", "validate", "collate_fn")
 
 
 class Attempt:
@@ -72,7 +75,13 @@ class Examiner:
         self.precedent = Precedent()
         self.in_hand: Any = NOT_LOADED  # the sample being validated, when they are loaded singly
 
-    def examine(self, error: Exception, attempt: Attempt, at: int | None = None) -> Failure:
+    def examine(
+        self,
+        error: Exception,
+        attempt: Attempt,
+        at: int | None = None,
+        forewarn: Callable[[Failure], None] | None = None,
+    ) -> Failure:
         """`at` is the failing position, where that is not the one in the position record."""
         position = self._steps.position
         stage, at = STAGES[position[STAGE]], position[SAMPLE] if at is None else at
@@ -81,9 +90,14 @@ class Examiner:
         failure = Failure.of(error, stage)
         failure.seconds = seconds
         failure.stream_start, failure.loaded = attempt.stream_start, len(attempt.samples)
-        with failure.gathering():
+        failure.raised = (at,) if at >= 0 and (stage in LOADING or stage == "unpickle") else ()
+        with failure.gathering(), contextlib.ExitStack() as precautions:
             if attempt.noted is not None:
                 failure.random_state = self._random.settle(attempt.noted)
+            if (stage in _EXPERIMENTED_ON or self._inherited) and not failure.shortage:
+                if forewarn is not None:
+                    forewarn(failure)
+                precautions.enter_context(deadline(time_for_a_second_run(seconds)))
             if failure.shortage:
                 failure.shortage = failure.shortage._replace(batch_needs=_needs(failure.shortage.resource, attempt))
             elif stage in LOADING or stage == "unpickle":
@@ -102,16 +116,16 @@ class Examiner:
         steps = self._steps.unrecorded()
         dataset = self._source.dataset
         with contextlib.suppress(Exception), self._random.rewound(failure.random_state):
-            with isolated([dataset], rows_of(dataset, keys)) as (twin,), undisturbed(self._inherited, True) as read:
-                samples = read_all(MapSource(twin, steps.batched, steps.position), keys)
-            steps.check(samples)
-            if failure.stage == "collate_fn":
-                steps.collate(samples)
-            return tuple(sorted(read))
+            with isolated([dataset], rows_of(dataset, keys)) as (twin,):
+                with undisturbed(self._inherited, True) as read:
+                    samples = read_all(MapSource(twin, steps.batched, steps.position), keys)
+                steps.check(samples)
+                if failure.stage == "collate_fn":
+                    steps.collate(samples)
+            return (*sorted(read), *unread_images_of(dataset, keys[-1:] if failure.raised else keys)[:1])
         return ()
 
     def _examine_loading(self, error: Exception, failure: Failure, attempt: Attempt, at: int) -> None:
-        failure.raised = (at,) if at >= 0 else ()
         if at < 0 and failure.stage == "__getitems__":
             with self._spare_source(attempt.keys) as source, self._random.rewound(failure.random_state):
                 failure.raised = _bisect(source, attempt.keys)
@@ -162,8 +176,8 @@ class Examiner:
         """Shrink on samples that collate_fn has not touched: loaded again, or else shown to be intact."""
         with contextlib.suppress(OutOfTime):
             for samples, is_fresh in self._versions_of_the_batch(failure, attempt):
-                state = self._random.current()
-                trials = Trials(self._steps.collate_quietly, lambda s=state: self._random.restore(s), failure.site)  # type: ignore[misc]
+                rewind = functools.partial(self._random.restore, self._random.current())
+                trials = Trials(self._steps.collate_quietly, rewind, failure.site)
                 if (is_fresh or not trials.edits_inner_parts(samples)) and (shrunk := shrink(samples, trials)):
                     failure.shrunk, failure.misfits = shrunk, shrunk.misfits
                     return samples
@@ -249,9 +263,9 @@ def _keeps(dataset: Any, attempt: Attempt) -> bool:
 
 def _bisect(source: MapSource, keys: list[Any]) -> tuple[int, ...]:
     """The positions that fail alone in `__getitems__`. None are singled out unless others pass."""
-    deadline = time.monotonic() + _BISECTION_SECONDS
+    end = time.monotonic() + _BISECTION_SECONDS
     failing, some_pass, pending = [], len(keys) == 1, [range(len(keys))]
-    while pending and time.monotonic() < deadline:
+    while pending and time.monotonic() < end:
         positions = pending.pop()
         try:
             source.read_bulk([keys[position] for position in positions])

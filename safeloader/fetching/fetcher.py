@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..evidence.failure import Failure
 from ..evidence.handles import Handle
 from ..evidence.random_state import RandomStreams
 from ..options import Options
@@ -25,6 +26,7 @@ class Host(NamedTuple):
     position: Position
     codec: Any = None  # None in the main process, where nothing is sent
     inherited: Sequence[Handle] = ()  # files whose offset it shares with other workers
+    forewarn: Callable[[Failure], None] | None = None  # tells the main process, before experiments that may crash
 
 
 class Fetcher:
@@ -41,7 +43,7 @@ class Fetcher:
         host: Host,
     ) -> None:
         self.options = options
-        self.position, self.codec, self.inherited = host
+        self.position, self.codec, self.inherited, self._forewarn = host
         self.drop_last = drop_last
         self.steps = Steps(collate_fn, options.validate, batched, self.position)
         self.source = (
@@ -59,7 +61,7 @@ class Fetcher:
         try:
             outcome = self.send(self._fetch(index, attempt))
         except Exception as error:
-            failure = self.examiner.examine(error, attempt)
+            failure = self.examiner.examine(error, attempt, forewarn=self._forewarn)
         else:
             self.examiner.precedent.note(attempt.keys)
             self.position[STAGE] = IDLE

@@ -6,7 +6,7 @@ import contextlib
 
 from ..delivery.announcer import Announcer
 from ..delivery.history import History
-from ..errors import report_of
+from ..errors import carrier_of_the_report
 
 
 class Explaining:
@@ -27,9 +27,9 @@ def explained(error: BaseException, *histories: History) -> BaseException:
 
     Of several loaders, as under `zip`, the first whose batch has a suspect is reported on.
     """
-    is_the_steps = isinstance(error, Exception) and not isinstance(error, StopIteration) and report_of(error) is None
+    is_the_steps = isinstance(error, Exception) and not isinstance(error, StopIteration)
     holding = [(history, job) for history in histories if history.in_hand.batches and (job := history.in_hand.job)]
-    if is_the_steps and holding:
+    if is_the_steps and holding and carrier_of_the_report(error) is None:
         from ..diagnosis.step import diagnose
 
         with contextlib.suppress(Exception):  # the batch is the user's, and must not hide their error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import faulthandler
 import functools
 import gc
@@ -29,7 +30,7 @@ from .blackbox import SHARING, STOP, BlackBox
 from .channel import Channel
 from .codec import INLINE_LIMIT, Codec, Parcel
 
-STARTUP_FAILURE = -1  # in place of a task's serial number
+LAST_FAILURE = -1  # in place of a task's serial number: in case the worker gets no further
 
 
 class Cargo(NamedTuple):
@@ -82,11 +83,15 @@ def _receive_cargo(launch: Launch) -> tuple[Cargo, Codec] | None:
     try:
         cargo, definitions = unpack(pickled.body, launch.inherited, Codec().decode(shared))
     except Exception as error:
-        parcel = Codec().encode_outcome(Failed(Failure.of(error, "startup")))
-        with contextlib.suppress(OSError):
-            launch.channel.send(STARTUP_FAILURE, parcel.body)
+        _send_last_failure(launch.channel, Codec(), Failure.of(error, "startup"))
         return None
     return cargo, Codec(definitions)
+
+
+def _send_last_failure(channel: Channel, codec: Codec, failure: Failure) -> None:
+    parcel = codec.encode_outcome(Failed(copy.copy(failure)))
+    with contextlib.suppress(OSError):
+        channel.send(LAST_FAILURE, parcel.body)
 
 
 class _Child:
@@ -110,8 +115,13 @@ class _Child:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torch's would disguise a kill by the parent as exit code 0
         tensors.collate_small_batches_privately(INLINE_LIMIT, functools.partial(self._slots.__setitem__, SHARING))
         info = get_worker_info()
-        if self._launch.was_forked and info is not None and info.num_workers > 1:
-            self._inherited = [handle for handle in handles_used_by(info.dataset) if handle.stream is not None]
+        if self._launch.was_forked and info is not None:
+            # An image's offset is left at the end by the workers of an earlier epoch, so it takes no second worker.
+            self._inherited = [
+                handle
+                for handle in handles_used_by(info.dataset)
+                if handle.kind == "image" or (handle.stream is not None and info.num_workers > 1)
+            ]
         self._slots[STAGE] = INIT
         try:
             if self._init_fn is not None:
@@ -132,7 +142,8 @@ class _Child:
             return _Answering(lambda index, plan: failure)
         self._codec.keep_shared(value for _, value in inventory({"dataset": dataset}))
         make = self._cargo.fetcher or make_fetcher
-        host = Host(self._slots, self._codec, self._inherited)
+        forewarn = functools.partial(_send_last_failure, self._launch.channel, self._codec)
+        host = Host(self._slots, self._codec, self._inherited, forewarn)
         return _Answering(make(dataset, stream, collate_fn, batched, drop_last, self._cargo.options, host).fetch)
 
     def _encoded(self, error: Exception, stage: str) -> Parcel:

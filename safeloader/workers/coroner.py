@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..delivery.announcer import Announcer
 from ..delivery.epoch import Epoch
 from ..delivery.task import Task
 from ..diagnosis import deaths, start_up
+from ..diagnosis.case import Case
+from ..errors import promise_final_report, report_of
 from ..evidence.failure import Failure
 from ..evidence.worker_state import Death, Retrial
 from ..job import Job
@@ -17,9 +19,10 @@ from ..report import Report
 from ..spawn.main_module import line_being_run
 from . import inquest
 from .pool import Pool
+from .throwaway import Throwaway
 from .worker import Worker
 
-_BETWEEN_BATCHES = ("startup", "worker_init_fn", "idle")
+_SECONDS_FOR_A_QUICK_VERDICT = 0.3  # enough under fork, so that the log is written before the error is seen
 
 
 @dataclass
@@ -27,13 +30,21 @@ class Casualty:
     worker: Worker
     death: Death
     task: Task | None  # the batch that it was working on
-    start_failure: Failure | None
+    last_failure: Failure | None  # one that kept it from starting, or that it was examining
     is_on_its_way: bool = False  # in torch's queue, behind the batches that come before it
     is_reported: bool = False
 
     @property
     def could_not_start(self) -> bool:
         return self.death.seen.stage == "startup" and not self.death.may_be_from_outside
+
+    @property
+    def unfinished_failure(self) -> Failure | None:
+        """An exception matters more than a death in the course of examining it."""
+        if self.last_failure is None or self.death.seen.stage != "diagnosis":
+            return None
+        fate = "took too long" if self.death.timed_out else deaths.cause_of(self.death)
+        return replace(self.last_failure, mishap=f"the worker {fate} while it ran the batch again")
 
 
 class Coroner:
@@ -42,16 +53,17 @@ class Coroner:
         self._script_line = line_being_run() if job.pickles else None
         self._has_raised = False
 
-    def examine(self, worker: Worker, start_failure: Failure | None) -> Casualty:
+    def examine(self, worker: Worker, last_failure: Failure | None) -> Casualty:
         death = inquest.examine_the_dead(worker)
-        task = None if death.seen.stage in _BETWEEN_BATCHES else worker.task_in_hand()
+        task = None if death.seen.is_between_batches else worker.task_in_hand()
         if task is None or task.is_new_epoch:
             task, death = None, death._replace(seen=death.seen._replace(sample=None))
-        return Casualty(worker, death, task, start_failure)
+        return Casualty(worker, death, task, last_failure)
 
     def can_go_on(self, casualty: Casualty, task: Task) -> bool:
         """Whether a successor may take `task`, the oldest that the dead worker owed."""
-        return not casualty.could_not_start and may_try_again(self._job, task, casualty.death, task is casualty.task)
+        is_final = casualty.could_not_start or casualty.unfinished_failure
+        return not is_final and may_try_again(self._job, task, casualty.death, task is casualty.task)
 
     def error_for(self, casualty: Casualty, task: Task) -> BaseException:
         self._has_raised, epoch = True, task.epoch
@@ -61,31 +73,45 @@ class Coroner:
             report = start_up.diagnose(
                 self._job,
                 casualty.death,
-                casualty.start_failure,
+                casualty.last_failure,
                 self._pool.payload_size,
                 self._script_line,
                 epoch.where(),
             )
             return self._announcer.error(report, traceback=report.error and report.error.traceback)
-        report = self._report(casualty, epoch, self._retry(casualty))
-        return self._announcer.error(report, deaths.headline(casualty.death, self._job))
+        return self._error_to_be_confirmed(casualty, self._case(casualty, epoch))
 
     def mention(self, casualty: Casualty, epoch: Epoch) -> None:
         casualty.is_reported = True
         if not (casualty.death.was_interrupted or self._has_raised):
-            self._announcer.warn(self._report(casualty, epoch, Retrial()))
+            self._announcer.warn(deaths.diagnose(casualty.death, self._case(casualty, epoch), Retrial()))
 
-    def _report(self, casualty: Casualty, epoch: Epoch, retrial: Retrial) -> Report:
+    def _case(self, casualty: Casualty, epoch: Epoch) -> Case:
         task, seen = casualty.task, casualty.death.seen
-        case = (task.epoch if task else epoch).case(
+        return (task.epoch if task else epoch).case(
             task, seen.stage, stream_start=seen.stream_start, worker=seen.worker
         )
-        return deaths.diagnose(casualty.death, case, retrial)
 
-    def _retry(self, casualty: Casualty) -> Retrial:
-        job, death, task = self._job, casualty.death, casualty.task
-        is_worth_it = not (death.timed_out or death.shortage or death.was_interrupted or job.is_stream)
-        if task is not None and job.options.replay and is_worth_it:
-            with contextlib.suppress(Exception, KeyboardInterrupt):  # the death must be reported whatever happens
-                return inquest.retry_elsewhere(self._pool, job, death, task.candidates)
-        return Retrial()
+    def _error_to_be_confirmed(self, casualty: Casualty, case: Case) -> BaseException:
+        job, announcer, death, task = self._job, self._announcer, casualty.death, casualty.task
+
+        def conclude(retrial: Retrial) -> Report:
+            announcer.log(report := deaths.diagnose(death, case, retrial))
+            return report
+
+        unconfirmed = deaths.diagnose(death, case, Retrial())
+        error = announcer.error(unconfirmed, deaths.headline(death, job), is_logged=False)
+        throwaway = None
+        with contextlib.suppress(Exception, KeyboardInterrupt):  # the death must be reported whatever happens
+            if task is not None and self._is_worth_a_retrial(death):
+                throwaway = Throwaway(self._pool, job, death, task.candidates, conclude)
+                promise_final_report(error, throwaway.report)
+                if throwaway.ends_within(_SECONDS_FOR_A_QUICK_VERDICT):
+                    report_of(error)
+        if throwaway is None:
+            announcer.log(unconfirmed)
+        return error
+
+    def _is_worth_a_retrial(self, death: Death) -> bool:
+        is_settled = death.shortage or death.was_interrupted or (death.timed_out and death.seen.sample is not None)
+        return self._job.options.replay and not (is_settled or self._job.is_stream or death.seen.stage == "diagnosis")

@@ -48,7 +48,7 @@ class Pool:
         self.hub = Hub()
         self.stop = StopFlag(self.workers)
         self.payload_size: int | None = None
-        self.restarts = 0
+        self._restarts = 0
         self.reserve = contextlib.ExitStack()  # a descriptor to give up, so that running out of them can be logged
         self._context = job.context
         self._call: Call | None = None
@@ -76,9 +76,9 @@ class Pool:
 
     def replace(self, dead: Worker) -> Worker:
         """The others keep running, and keep their random streams. The new one gets a seed of its own."""
-        self.restarts += 1
+        self._restarts += 1
         dead.close()
-        seed = (self._seed + self.restarts * _RESEED_STRIDE) % (1 << 62)
+        seed = (self._seed + self._restarts * _RESEED_STRIDE) % (1 << 62)
         worker = self._launch(dead.id, seed, self._prepare(self._job.options))
         self.workers[dead.id], self.processes[dead.id] = worker, worker.process
         worker.serve(self.hub.inbox)

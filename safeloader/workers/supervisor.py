@@ -21,7 +21,7 @@ from ..fetching.messages import Failed, Shortfall, StreamEnd
 from ..job import Job
 from ..spawn import preflight
 from .channel import TICK
-from .child import STARTUP_FAILURE
+from .child import LAST_FAILURE
 from .coroner import Casualty, Coroner
 from .hub import Arrival
 from .memory_watch import MemoryWatch
@@ -49,7 +49,7 @@ class Supervisor:
         self._serials = itertools.count(1)
         self._ready: deque[tuple[Any, Any]] = deque()  # answers in the form that torch expects
         self._casualties: dict[int, Casualty] = {}
-        self._start_failures: dict[Worker, Failure] = {}
+        self._last_failures: dict[Worker, Failure] = {}
         self._finished: set[int] = set()  # workers whose stream has ended
         self._short_of_spares: list[Answer] = []
         self._next_roll_call = 0.0
@@ -110,7 +110,8 @@ class Supervisor:
             outcome.is_reported = True
             if outcome.could_not_start:
                 self._give_up()
-            outcome = self._coroner.error_for(outcome, task)
+            failure = outcome.unfinished_failure
+            outcome = Failed(failure) if failure else self._coroner.error_for(outcome, task)
         return self.epoch.deliver(task, outcome)
 
     def before_shutdown(self) -> None:
@@ -143,10 +144,12 @@ class Supervisor:
         worker, outcome = arrival.worker, arrival.outcome
         if worker is not self.pool.workers[worker.id]:
             return
+        if arrival.serial not in (None, LAST_FAILURE):
+            self._last_failures.pop(worker, None)
         if arrival.serial is None:
             self._note_the_end_of(worker)
-        elif arrival.serial == STARTUP_FAILURE:
-            self._start_failures[worker] = outcome.failure
+        elif arrival.serial == LAST_FAILURE:
+            self._last_failures[worker] = outcome.failure
         elif (task := self._claim(worker, arrival.serial)) is None or task.epoch is not self.epoch:
             pass  # prefetched for an epoch that was abandoned
         elif isinstance(outcome, StreamEnd):
@@ -202,7 +205,7 @@ class Supervisor:
         was_dismissed = worker.id in self._finished and worker.process.join(2) is None and not worker.process.exitcode
         if worker.id not in self._casualties:
             casualty = self._casualties[worker.id] = self._coroner.examine(
-                worker, self._start_failures.pop(worker, None)
+                worker, self._last_failures.pop(worker, None)
             )
             casualty.is_reported = was_dismissed
 

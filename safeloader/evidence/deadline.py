@@ -1,0 +1,67 @@
+"""Keep the user's code, when it is run again, from hanging and so hiding the error that it was to explain."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+_SECONDS, _SLOWDOWN = 15.0, 10  # imports and caches may be cold, and tracing is slow
+_SECONDS_TO_RESPOND = 1.0
+
+
+class Overdue(Exception):
+    pass
+
+
+def time_for_a_second_run(first_run: float) -> float:
+    return _SECONDS + _SLOWDOWN * first_run
+
+
+@contextlib.contextmanager
+def deadline(seconds: float, notice: str | None = None) -> Iterator[None]:
+    """Interrupts the block as Ctrl-C would, and raises Overdue. Prints the notice if the block does not respond."""
+    thread = threading.current_thread()
+    has_ended, has_fired, firing = threading.Event(), threading.Event(), threading.Lock()
+
+    def watch() -> None:
+        has_ended.wait(seconds)
+        with firing:
+            if has_ended.is_set():
+                return
+            has_fired.set()
+            _interrupt(thread)
+        if not has_ended.wait(_SECONDS_TO_RESPOND) and notice:
+            print(notice, file=sys.stderr, flush=True)
+
+    watcher = threading.Thread(target=watch, name="safeloader-deadline", daemon=True)
+    watcher.start()
+    try:
+        try:
+            yield
+        finally:
+            with firing:
+                has_ended.set()
+            if has_fired.is_set():
+                time.sleep(0.05)  # an interrupt that is on its way must land here, and not in the caller
+    except KeyboardInterrupt:
+        if not has_fired.is_set():
+            raise
+        raise Overdue(f"the second run did not end within {seconds:.0f} s") from None
+    finally:
+        has_ended.set()
+        watcher.join()
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """Only a signal ends a wait for a lock, and only the main thread on POSIX can be sent one."""
+    assert thread.ident is not None
+    takes_signals = thread is threading.main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if sys.platform != "win32" and takes_signals:
+        signal.pthread_kill(thread.ident, signal.SIGINT)
+    else:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt))
