@@ -14,6 +14,7 @@ from .job import Job
 from .options import Options
 
 before_iterating: Callable[[DataLoader[Any]], None] | None = None  # for `safeloader run --scan`
+installed_options: Options | None = None  # set while `install` is in force
 _has_warned_of_torch = False
 
 
@@ -31,9 +32,9 @@ def is_supported() -> bool:
     return not missing
 
 
-def options_of(loader: DataLoader[Any]) -> Options:
-    """A SafeLoader's or a protected loader's own, and for any other the defaults."""
-    options: Options = getattr(loader, "_safeloader_options", Options())
+def options_of(loader: DataLoader[Any], otherwise: Options | None = None) -> Options:
+    """A SafeLoader's or a protected loader's own. Any other has those given here, or the defaults."""
+    options: Options = getattr(loader, "_safeloader_options", otherwise or Options())
     return options
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .iterate import options_of
+from . import iterate
 from .job import Job
 from .options import Options
 from .report.sanitize import clean
@@ -24,7 +24,7 @@ def job_for(dataset_or_loader: Any) -> Job:
     """A bare dataset's samples are not collated: nothing says that they should fit together."""
     if isinstance(dataset_or_loader, DataLoader):
         loader = vars(dataset_or_loader).get("base_dataloader", dataset_or_loader)  # Accelerate's wrappers
-        return Job.of(loader, options_of(loader))
+        return Job.of(loader, iterate.options_of(loader, iterate.installed_options))
     if not is_dataset(dataset_or_loader):
         raise TypeError(f"expected a dataset or a DataLoader, not {clean(type(dataset_or_loader).__name__)}")
     return Job.of(DataLoader(dataset_or_loader, collate_fn=list), Options())

@@ -23,7 +23,7 @@ from support import (
 )
 from torch.utils.data import DataLoader, dataloader
 
-from safeloader import SafeLoader, install, protect, report_of, uninstall
+from safeloader import SafeLoader, install, protect, report_of, scan, uninstall
 from safeloader.cli import main
 
 BROKEN = Acting(6, {3: fail})
@@ -124,7 +124,7 @@ def test_install_explains_only_errors_from_the_loop_and_chains_the_hook(tmp_path
         print("the hook ran")
         sys.__excepthook__(*error)
     sys.excepthook = own_hook
-    safeloader.install()
+    install()
     train(where=sys.argv[1])
     """
     status, output = run_script(tmp_path, TRAINING + hooks, where)
@@ -196,6 +196,16 @@ def test_run_inspects_the_first_loader_and_exits(tmp_path, flag, says):
         tmp_path, *RUN, flag, "--pickler", "cloudpickle" if flag == "--scan" else "pickle", write_script(tmp_path, DEEP)
     )
     assert status == 1 and says in output and "trained on" not in output
+
+
+def test_a_check_of_a_plain_loader_uses_the_installed_options():
+    loader = DataLoader(Items(4))
+    install(validate=lambda sample: sample != 2)
+    try:
+        assert scan(loader, num_workers=0).indices == (2,)
+    finally:
+        uninstall()
+    assert scan(loader, num_workers=0).ok
 
 
 @needs_torchrun

@@ -14,7 +14,6 @@ from . import uncaught
 from .protection import warn_that_it_is_not_covered
 
 _patches = Patches()
-_options: Options | None = None
 
 
 def install(**options: Any) -> None:
@@ -22,11 +21,10 @@ def install(**options: Any) -> None:
 
     Calling it again only changes the options. A SafeLoader, or a protected loader, keeps its own.
     """
-    global _options
-    chosen, is_first = Options().amended(options).checked(), _options is None
+    chosen, is_first = Options().amended(options).checked(), iterate.installed_options is None
     if not iterate.is_supported():
         return
-    _options = chosen
+    iterate.installed_options = chosen
     if is_first:
         _patches.wrap(DataLoader, "_get_iterator", _get_iterator)
         watch_stock_iterators(_patches, _on_a_stock_iterator)
@@ -35,14 +33,13 @@ def install(**options: Any) -> None:
 
 def uninstall() -> None:
     """Undo `install`. Iterators that are running, persistent workers among them, carry on."""
-    global _options
-    _options = None
+    iterate.installed_options = None
     uncaught.end()
     _patches.undo()
 
 
 def _get_iterator(stock: Any, loader: DataLoader[Any]) -> Any:
-    options = _options
+    options = iterate.installed_options
     if options is None:
         return stock(loader)
     if options.sample_timeout is not None and not loader.num_workers:
@@ -52,5 +49,5 @@ def _get_iterator(stock: Any, loader: DataLoader[Any]) -> Any:
 
 
 def _on_a_stock_iterator(loader: Any) -> None:
-    if _options is not None:
+    if iterate.installed_options is not None:
         warn_that_it_is_not_covered(loader)
