@@ -70,7 +70,7 @@ class Epoch:
             history.last_indices = task.keys if members is None else _picked(task.candidates, members)
         self.in_hand.batches.append(in_hand.Held(outcome.data, outcome.size, history.last_indices, self.delivered - 1))
         for seconds, position in outcome.slow:
-            index = outcome.stream_start + position if self.is_stream else task.keys[position]
+            index = outcome.stream_start + position if self.is_stream else task.candidates[position]
             history.timing.note_slow(index, seconds)
         if self.recovery is not None and self.recovery.is_complete(self.delivered):
             self.finish()  # Lightning never asks for one batch more

@@ -19,10 +19,9 @@ _Twister, _Spare = ctypes.c_char * (4 * (_WORDS + 1)), ctypes.c_char * _SPARE_NO
 
 
 def note(generator: np.random.RandomState) -> Any:
-    offset = _offset_of_spare_normal()
-    if offset is None or type(generator._bit_generator) is not np.random.MT19937:
+    if (views := _memory_of(generator, generator._bit_generator)) is None:
         return generator.get_state(legacy=False)
-    return _copy_memory(generator, offset)
+    return views[0].raw + views[1].raw
 
 
 def settle(noted: Any) -> Any:
@@ -33,9 +32,15 @@ def settle(noted: Any) -> Any:
     return "MT19937", words[:_WORDS], int(words[_WORDS]), *_SPARE_NORMAL.unpack_from(noted, words.nbytes)
 
 
-def _copy_memory(generator: np.random.RandomState, offset: int) -> bytes:
+@functools.lru_cache(maxsize=32)  # which also keeps that memory alive
+def _memory_of(generator: np.random.RandomState, bits: Any) -> tuple[Any, Any] | None:
+    offset = _offset_of_spare_normal()
+    return None if offset is None or type(bits) is not np.random.MT19937 else _views(generator, offset)
+
+
+def _views(generator: np.random.RandomState, offset: int) -> tuple[Any, Any]:
     twister = _Twister.from_address(generator._bit_generator.ctypes.state_address)
-    return twister.raw + _Spare.from_address(id(generator) + offset).raw
+    return twister, _Spare.from_address(id(generator) + offset)
 
 
 @functools.cache
@@ -47,5 +52,5 @@ def _offset_of_spare_normal() -> int | None:
     offset = found - (_SPARE_NORMAL.size - 8)
     if offset < 0 or not hasattr(probe, "_bit_generator"):
         return None
-    copied = settle(_copy_memory(probe, offset))
+    copied = settle(b"".join(view.raw for view in _views(probe, offset)))
     return offset if np.array_equal(copied[1], expected[1]) and copied[2:] == expected[2:] else None

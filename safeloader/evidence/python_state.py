@@ -14,8 +14,10 @@ _OFFSET = object.__basicsize__
 
 
 def note() -> Any:
-    generator: Any = getattr(random.getstate, "__self__", None)
-    return _copy_memory(generator) if type(generator) is random.Random and _layout_is_known() else random.getstate()
+    if (found := _memory_behind(random.getstate)) is None:
+        return random.getstate()
+    view, generator = found
+    return view.raw, generator.gauss_next
 
 
 def settle(noted: Any) -> Any:
@@ -26,13 +28,18 @@ def settle(noted: Any) -> Any:
     return random.Random.VERSION, (*words, position), noted[1]
 
 
-def _copy_memory(generator: Any) -> tuple[bytes, float | None]:
-    return _Twister.from_address(id(generator) + _OFFSET).raw, generator.gauss_next
+@functools.lru_cache(maxsize=1)
+def _memory_behind(getstate: Any) -> tuple[Any, Any] | None:
+    generator = getattr(getstate, "__self__", None)
+    return (_view(generator), generator) if type(generator) is random.Random and _layout_is_known() else None
 
 
-@functools.cache
+def _view(generator: random.Random) -> Any:
+    return _Twister.from_address(id(generator) + _OFFSET)
+
+
 def _layout_is_known() -> bool:
-    probe = random.Random(1)
+    probe: Any = random.Random(1)
     probe.gauss(0, 1)
     fits = random.Random.__basicsize__ >= _OFFSET + _LAYOUT.size
-    return fits and bool(settle(_copy_memory(probe)) == probe.getstate())
+    return fits and bool(settle((_view(probe).raw, probe.gauss_next)) == probe.getstate())

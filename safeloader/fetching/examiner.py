@@ -243,7 +243,7 @@ class Examiner:
 def read_all(source: MapSource, keys: list[Any]) -> list[Any]:
     samples: list[Any] = []
     if not source.reads_in_bulk:
-        source.read(keys, samples, [])
+        source.read(keys, samples)
     elif not are_samples(samples := source.read_bulk(keys), len(keys)):
         raise TypeError("__getitems__ returned no list of samples")
     return samples

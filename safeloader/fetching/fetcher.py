@@ -13,7 +13,6 @@ from ..options import Options
 from .examiner import Attempt, Examiner
 from .messages import Batch, Failed, Plan, StreamEnd
 from .position import IDLE, NO_SAMPLE, PICKLE, RETRIES, RETRY, SAMPLE, STAGE, Position
-from .slowest import Slowest
 from .sources import MapSource, StreamSource, are_samples, keys_of
 from .steps import Steps
 
@@ -53,7 +52,6 @@ class Fetcher:
         )
         self.random = RandomStreams.of(dataset, collate_fn)
         self.examiner = Examiner(self.source, self.steps, self.random, options, self.codec, self.inherited)
-        self.slowest = Slowest()
         self._notes_random_state = stream is None and (options.replay or self.codec is not None)
 
     def fetch(self, index: Any, plan: Plan | None = None) -> Any:
@@ -72,11 +70,10 @@ class Fetcher:
     def _fetch(self, index: Any, attempt: Attempt) -> Batch | StreamEnd:
         source, steps, samples = self.source, self.steps, attempt.samples
         keys = attempt.keys = keys_of(index, steps.batched)
-        times = [attempt.began]
         if isinstance(source, StreamSource):
             start = attempt.stream_start = source.begin_batch()
             attempt.keys = range(start, start + len(keys))
-            source.read(len(keys), samples, times)
+            source.read(len(keys), samples)
             if not samples or (self.drop_last and len(samples) < len(keys)):
                 return StreamEnd()
             steps.check(samples)
@@ -86,14 +83,11 @@ class Fetcher:
         elif self.options.retries:
             for number, key in enumerate(keys):
                 samples.append(self.load(source, key, number))
-                times.append(time.perf_counter())
         else:
-            source.read(keys, samples, times)
+            source.read(keys, samples)
             steps.check(samples)
         attempt.data = steps.collate(attempt.hand_over(samples, steps))
-        return Batch(
-            attempt.data, len(attempt.samples) or len(keys), self.slowest.among(times), attempt.stream_start or 0
-        )
+        return Batch(attempt.data, len(attempt.samples) or len(keys), source.slowest.take(), attempt.stream_start or 0)
 
     def read_bulk(self, source: MapSource, index: Any, attempt: Attempt) -> Any:
         result = source.read_bulk(index)
@@ -142,6 +136,7 @@ class Fetcher:
 
     def give_up(self, outcome: Any) -> Any:
         """Send an outcome that holds evidence only, and so always pickles."""
+        self.source.slowest.take()  # their positions mean nothing in the next batch
         sent = outcome if self.codec is None else self.codec.encode_outcome(outcome)
         self.position[STAGE] = IDLE
         return sent

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import heapq
-import operator
 
 KEPT = 5
 
 
 class Slowest:
     def __init__(self) -> None:
+        self.to_beat = 0.0
         self._seconds = [0.0] * KEPT
+        self._found: tuple[tuple[float, int], ...] = ()
 
-    def among(self, times: list[float]) -> tuple[tuple[float, int], ...]:
-        """`times` holds the clock before the first sample and after each."""
-        slowest = self._seconds
-        if times[-1] - times[0] <= slowest[0] or max(map(operator.sub, times[1:], times)) <= slowest[0]:
-            return ()
-        found = []
-        for position, seconds in enumerate(map(operator.sub, times[1:], times)):
-            if seconds > slowest[0]:
-                heapq.heapreplace(slowest, seconds)
-                found.append((seconds, position))
-        return tuple(found)
+    def note(self, seconds: float, position: int) -> None:
+        """For a sample that took longer than `to_beat`."""
+        heapq.heapreplace(self._seconds, seconds)
+        self.to_beat = self._seconds[0]
+        self._found = (*heapq.nlargest(KEPT - 1, self._found), (seconds, position))
+
+    def take(self) -> tuple[tuple[float, int], ...]:
+        """The seconds and positions of those noted since the last call."""
+        found, self._found = self._found, ()
+        return found

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from .position import GETITEM, GETITEMS, ITER, NO_SAMPLE, SAMPLE, STAGE, STREAM_START, Position
+from .slowest import Slowest
 
 _clock = time.perf_counter
 
@@ -21,6 +22,7 @@ def keys_of(index: Any, batched: bool) -> list[Any]:
 class MapSource:
     def __init__(self, dataset: Any, batched: bool, position: Position) -> None:
         self.dataset = dataset
+        self.slowest = Slowest()
         self._position = position
         # A stock Subset only maps indices in its `__getitems__`; going past it keeps each sample apart.
         self._subsets: list[Any] = []
@@ -30,18 +32,22 @@ class MapSource:
             self._inner = self._inner.dataset
         self.reads_in_bulk = batched and bool(getattr(self._inner, "__getitems__", None))
 
-    def read(self, keys: Sequence[Any], samples: list[Any], times: list[float], first: int = 0) -> None:
+    def read(self, keys: Sequence[Any], samples: list[Any], first: int = 0) -> None:
         """One by one. Appends as it goes, so that a failure leaves the samples before it."""
         position, dataset, subsets = self._position, self._inner, self._subsets
         position[SAMPLE] = NO_SAMPLE
         position[STAGE] = GETITEM
-        clock = _clock
+        clock, slowest = _clock, self.slowest
+        then = clock()
         for position[SAMPLE], key in enumerate(keys, first):
             if subsets:
                 for subset in subsets:
                     key = subset.indices[key]
             samples.append(dataset[key])
-            times.append(clock())
+            now = clock()
+            if now - then > slowest.to_beat:
+                slowest.note(now - then, position[SAMPLE])
+            then = now
 
     def read_bulk(self, index: Any, number: int = NO_SAMPLE) -> Any:
         self._position[SAMPLE] = number
@@ -50,10 +56,13 @@ class MapSource:
 
     def read_one(self, key: Any, number: int) -> Any:
         if self.reads_in_bulk:
+            then = _clock()
             samples = self.read_bulk([key], number)
+            if (seconds := _clock() - then) > self.slowest.to_beat:
+                self.slowest.note(seconds, number)
             return samples[0] if are_samples(samples, 1) else samples
         samples = []
-        self.read([key], samples, [], number)
+        self.read([key], samples, number)
         return samples[0]
 
 
@@ -68,22 +77,27 @@ class StreamSource:
         self.iterator = iterator
         self.has_ended = False
         self.taken = 0  # items asked for so far, those that raised included
+        self.slowest = Slowest()
         self._position = position
 
     def begin_batch(self) -> int:
         self._position[STREAM_START] = self.taken
         return self.taken
 
-    def read(self, count: int, samples: list[Any], times: list[float], first: int = 0) -> None:
+    def read(self, count: int, samples: list[Any], first: int = 0) -> None:
         if self.has_ended:
             return
         position, iterator, before = self._position, self.iterator, len(samples)
         position[SAMPLE] = NO_SAMPLE
         position[STAGE] = ITER
+        slowest, then = self.slowest, _clock()
         try:
             for position[SAMPLE] in range(first, first + count):
                 samples.append(next(iterator))
-                times.append(_clock())
+                now = _clock()
+                if now - then > slowest.to_beat:
+                    slowest.note(now - then, position[SAMPLE])
+                then = now
         except StopIteration:
             self.has_ended = True
         except BaseException:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from typing import Any
 
 from ..evidence.copies import copy_sample
@@ -41,12 +40,11 @@ class RecoveringMapFetcher(RecoveringFetcher):
                 return self._collate(work, list(range(work.size)), self._read_bulk_or_stop)
         elif not (self.options.retries or self.options.validate or self.inherited):
             samples: list[Any] = []
-            times = [time.perf_counter()]
             try:
-                self.source.read(work.keys[: work.size], samples, times)
+                self.source.read(work.keys[: work.size], samples)
             except Exception as error:
                 self._drop(work, error, self.examiner.examine(error, self._attempt_at(work, None)))
-            work.loaded, work.slow = dict(enumerate(samples)), self.slowest.among(times)
+            work.loaded = dict(enumerate(samples))
         return None
 
     def _try_to_finish(self, work: Work) -> Any:
@@ -102,13 +100,9 @@ class RecoveringMapFetcher(RecoveringFetcher):
     def _has(self, work: Work, number: int) -> bool:
         """Whether the candidate loads. It is tried once."""
         if number not in work.loaded and number not in work.bad:
-            noted, began = self.random.note() if self.inherited else None, time.perf_counter()
+            noted = self.random.note() if self.inherited else None
             try:
                 work.loaded[number] = self.load(self.source, work.keys[number], number, may_retry=number < work.size)
-                if number < work.size:
-                    work.slow += tuple(
-                        (seconds, number) for seconds, _ in self.slowest.among([began, time.perf_counter()])
-                    )
                 if work.plan.careful:
                     self._rehearse(work, number)
             except Exception as error:

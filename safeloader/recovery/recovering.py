@@ -63,6 +63,7 @@ class RecoveringFetcher(Fetcher):
         try:
             attempt.data = self.steps.collate(samples(attempt))
             changed = None if members == list(range(work.size)) else tuple(members)
+            work.slow += self.source.slowest.take()
             outcome = self.send(
                 Batch(attempt.data, len(members), work.slow, work.stream_start or 0, changed, tuple(work.setbacks))
             )

@@ -53,7 +53,7 @@ class RecoveringStreamFetcher(RecoveringFetcher):
         number = len(work.loaded) + len(work.bad)
         items: list[Any] = []
         try:
-            self.source.read(1, items, [], number)
+            self.source.read(1, items, number)
             if items:
                 self.examiner.in_hand, self._raised_last = items[0], None
             self.steps.check(items, number)

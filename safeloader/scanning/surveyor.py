@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -59,6 +58,8 @@ class Surveyor(Fetcher):
                 )
         except _Fatal as fatal:
             return self.give_up(Failed(fatal.args[0]))
+        if isinstance(data, Summary):
+            data.slow += self.source.slowest.take()
         return self.give_up(StreamEnd() if data is None else Batch(data, 0))
 
     def _survey(self, source: MapSource, chunk: Chunk) -> Summary:
@@ -88,9 +89,6 @@ class Surveyor(Fetcher):
             self._note_failure(error, attempt, position, summary)
         else:
             loaded[position] = sample
-            summary.slow += [
-                (seconds, position) for seconds, _ in self.slowest.among([attempt.began, time.perf_counter()])
-            ]
 
     def _note_failure(self, error: Exception, attempt: Attempt, position: int, summary: Summary) -> Failure | None:
         cause, failure = (STAGES[self.position[STAGE]], site_of(error)), None
@@ -141,7 +139,7 @@ class Surveyor(Fetcher):
         for position in range(count):
             items: list[Any] = []
             try:
-                source.read(1, items, times := [time.perf_counter()], position)
+                source.read(1, items, position)
                 if not items:
                     break
                 self.examiner.in_hand, self._failures_in_a_row = items[0], 0
@@ -151,7 +149,6 @@ class Surveyor(Fetcher):
                 self._note_stream_failure(source, error, keys, position, summary, had_an_item=bool(items))
             else:
                 loaded[position] = items[0]
-                summary.slow += [(seconds, position) for seconds, _ in self.slowest.among(times)]
                 if keys[position] < _OPENINGS:
                     with contextlib.suppress(Exception):
                         summary.openings.append(fingerprints(items[0]))
