@@ -93,7 +93,7 @@ def test_a_loader_that_cannot_be_covered_warns_once_and_runs_as_before(cover):
 def test_install_is_idempotent_and_uninstall_undoes_it():
     before = DataLoader._get_iterator, sys.excepthook
     install(on_error="skip")
-    install()
+    safeloader.install()
     assert failure_of(Doubling(BROKEN, **workers(1)), OSError)[1].indices == (3,)
     uninstall()
     assert (DataLoader._get_iterator, sys.excepthook) == before

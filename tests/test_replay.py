@@ -205,7 +205,7 @@ class InPlace:
     opened: ClassVar = {}
 
     def __init__(self):
-        self.pixels, self.ids = torch.full((100, 2), 255.0), list(range(100, 200))
+        self.pixels, self.ids = np.full((100, 2), 255.0), list(range(100, 200))
         self.boxes = {key: {"box": [1]} for key in self.ids}
 
     def __len__(self):

@@ -18,13 +18,18 @@ from typing import Any
 LAST_WORDS = "safeloader-last-words "
 
 
+def _message_of(error: BaseException) -> str:
+    """Without its notes, which pickle adds since Python 3.14."""
+    return str(traceback.TracebackException.from_exception(error, limit=0)).strip()
+
+
 def last_words(error: BaseException, importing_main: bool = False) -> str:
     stack = [
         (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     words = {
         "type": type(error).__name__,
-        "message": "".join(traceback.format_exception_only(error)).partition(": ")[2].strip()[:4000],
+        "message": _message_of(error)[:4000],
         "traceback": "".join(traceback.format_exception(error))[-20_000:],
         "stack": stack[-200:],
         "importing_main": importing_main,

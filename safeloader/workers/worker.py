@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -107,7 +108,8 @@ class Worker:
         self._outbox.put(None)
         self.channel.interrupt()
         for thread in self._threads:
-            if thread is not threading.current_thread():  # garbage collection can run this anywhere
+            # Garbage collection can run this in any thread, and after the interpreter has frozen the others.
+            if thread is not threading.current_thread() and not sys.is_finalizing():
                 thread.join(5)
         self.channel.close()
         self.box.close()
