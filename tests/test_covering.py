@@ -93,7 +93,7 @@ def test_a_loader_that_cannot_be_covered_warns_once_and_runs_as_before(cover):
 def test_install_is_idempotent_and_uninstall_undoes_it():
     before = DataLoader._get_iterator, sys.excepthook
     install(on_error="skip")
-    safeloader.install()
+    install()
     assert failure_of(Doubling(BROKEN, **workers(1)), OSError)[1].indices == (3,)
     uninstall()
     assert (DataLoader._get_iterator, sys.excepthook) == before
@@ -124,12 +124,13 @@ def test_install_explains_only_errors_from_the_loop_and_chains_the_hook(tmp_path
         print("the hook ran")
         sys.__excepthook__(*error)
     sys.excepthook = own_hook
-    install()
+    safeloader.install()
     train(where=sys.argv[1])
     """
     status, output = run_script(tmp_path, TRAINING + hooks, where)
     assert status == 1 and output.count("the hook ran\n") == 1
     assert output.count("holds NaN in sample 2") == output.count("safeloader: ") == (where == "step")
+    assert ("AssertionError" if where == "step" else "ValueError: unrelated") in output
 
 
 def test_install_in_ipython(tmp_path):

@@ -201,7 +201,7 @@ def test_an_archive_shared_through_fork(tmp_path):
 class OpenedEarly:
     def __init__(self, folder, cut=None):
         for number in range(4):
-            Image.effect_noise((300, 300), 99).save(path := folder / f"{number}.jpg")
+            Image.effect_noise((800, 800), 99).save(path := folder / f"{number}.jpg")
             path.write_bytes(path.read_bytes()[: 9000 if number == cut else None])
         self.rows = [(Image.open(folder / f"{number}.jpg"), number) for number in range(4)]
 

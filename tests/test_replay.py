@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Acting, Items, Once, fail, failure_of, report_for, run_script, workers
+from support import Acting, Items, Once, fail, failure_of, hang, report_for, run_script, workers
 from torch.utils.data import Subset, get_worker_info
 
 from safeloader import SafeLoader
@@ -229,6 +229,11 @@ def test_edits_in_place_and_state_outside_the_dataset_do_not_last():
 
 class HangsTheReplay(Items):
     def __getitem__(self, index):
+        return hang() if get_worker_info() is None else 1 / 0
+
+
+class PollsInTheReplay(Items):
+    def __getitem__(self, index):
         while get_worker_info() is None:
             time.sleep(0.01)
         return 1 / 0
@@ -236,11 +241,13 @@ class HangsTheReplay(Items):
 
 def test_a_replay_that_hangs_is_given_up(tmp_path):
     source = """
+        import signal
         import safeloader.evidence.deadline
         from support import report_for, workers
         from test_replay import HangsTheReplay
 
         if __name__ == "__main__":
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
             safeloader.evidence.deadline._SECONDS = 0.5
             print(report_for(HangsTheReplay(1), ZeroDivisionError, **workers(1)))
     """
@@ -250,5 +257,5 @@ def test_a_replay_that_hangs_is_given_up(tmp_path):
 def test_a_replay_that_hangs_in_another_thread_is_given_up(monkeypatch):
     monkeypatch.setattr(deadline, "_SECONDS", 0.5)
     with ThreadPoolExecutor() as pool:
-        report = pool.submit(report_for, HangsTheReplay(1), ZeroDivisionError, **workers(1)).result()
+        report = pool.submit(report_for, PollsInTheReplay(1), ZeroDivisionError, **workers(1)).result()
     assert report.indices == (0,) and "not run to its end" in str(report)

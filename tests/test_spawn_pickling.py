@@ -14,7 +14,7 @@ import torch
 from support import Items, codes, failure_of, finding, needs_fork, posix_only, report_for, run_epoch, workers
 from torch.utils.data import DataLoader
 
-from safeloader import SafeLoader, machine
+from safeloader import SafeLoader, machine, report_of
 
 SPAWN = workers(1, "spawn")
 
@@ -142,7 +142,7 @@ def test_check_spawn_false_fails_as_dataloader_does():
         list(DataLoader(holding(step=lambda: 0), **SPAWN))
     with pytest.raises(stock.type) as ours:
         list(SafeLoader(holding(step=lambda: 0), check_spawn=False, **SPAWN))
-    assert not hasattr(ours.value, "__notes__") or "safeloader" not in str(ours.value.__notes__)
+    assert report_of(ours.value) is None
 
 
 def test_cloudpickle_is_recommended_only_where_it_works(tmp_path):

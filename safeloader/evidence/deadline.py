@@ -58,10 +58,11 @@ def deadline(seconds: float, notice: str | None = None) -> Iterator[None]:
 
 
 def _interrupt(thread: threading.Thread) -> None:
-    """Only a signal ends a wait for a lock, and only the main thread on POSIX can be sent one."""
+    """Only a signal ends a sleep or, on POSIX, a wait for a lock; and only the main thread takes signals."""
     assert thread.ident is not None
-    takes_signals = thread is threading.main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if sys.platform != "win32" and takes_signals:
-        signal.pthread_kill(thread.ident, signal.SIGINT)
-    else:
+    if thread is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt))
+    elif sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)
+    else:
+        signal.pthread_kill(thread.ident, signal.SIGINT)
