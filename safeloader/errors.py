@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
 import functools
 import operator
@@ -88,8 +87,11 @@ def _await_final_report(error: BaseException) -> None:
 
 
 def _prepare_to_show(error: BaseException) -> None:
-    with contextlib.suppress(KeyboardInterrupt):  # it would hide the error
+    try:
         _await_final_report(error)
+    except KeyboardInterrupt:
+        if getattr(sys, "last_value", None) is None:  # otherwise the program has ended, and this would hide why
+            raise
 
 
 def with_report(error: BaseException, report: Report) -> BaseException:

@@ -67,7 +67,7 @@ def private_memory(pid: int) -> int | None:
 
 def cpu_seconds(pid: int) -> float | None:
     with contextlib.suppress(Exception):
-        return float(sum(psutil.Process(pid).cpu_times()[:2]))
+        return float(sum(psutil.Process(pid).cpu_times()[:2])) or None  # Wine gives 0 for any other process
     return None
 
 

@@ -1,12 +1,9 @@
 import gc
-import inspect
 import multiprocessing
 import threading
 
 import pytest
-import torch
-from support import workers
-from torch.utils.data import _utils
+from support import pretend_an_accelerator, workers
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +28,4 @@ def mode(request):
 
 @pytest.fixture
 def pinning(monkeypatch):
-    """Makes torch start its real pinning thread on a machine without a GPU. Batches must pin themselves."""
-    if torch.cuda.is_available():
-        return
-    if not hasattr(torch, "accelerator") or "accelerator.set_device_index" not in inspect.getsource(_utils.pin_memory):
-        pytest.skip("this torch asks CUDA itself")
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_: None)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    pretend_an_accelerator(monkeypatch.setattr)

@@ -1,6 +1,7 @@
 """What the tests share. Spawned workers import it, so datasets live at the top level."""
 
 import gc
+import inspect
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from safeloader import SafeLoader, SafeLoaderWarning, report_of
 
@@ -30,6 +32,21 @@ needs_torchrun = pytest.mark.skipif(sys.platform != "linux", reason="torchrun is
 
 def workers(count=2, method=QUICKEST):
     return {"num_workers": count, "multiprocessing_context": method} if count else {}
+
+
+def pretend_an_accelerator(patch=setattr):
+    """Makes torch start its real pinning thread on a machine without a GPU. Batches must pin themselves."""
+    if torch.cuda.is_available():
+        return
+    if "accelerator.set_device_index" in inspect.getsource(torch.utils.data._utils.pin_memory):
+        patch(torch.accelerator, "is_available", lambda: True)
+        patch(torch.accelerator, "current_accelerator", lambda *_: None)
+        patch(torch.accelerator, "current_device_index", lambda: 0)
+        patch(torch.accelerator, "set_device_index", lambda _: None)
+    else:
+        patch(torch.cuda, "is_available", lambda: True)
+        patch(torch.cuda, "current_device", lambda: 0)
+        patch(torch.cuda, "set_device", lambda _: None)
 
 
 class Items:

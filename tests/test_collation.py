@@ -1,7 +1,10 @@
 """Samples that do not fit together."""
 
+import contextlib
 import dataclasses
 import random
+import sys
+import time
 from collections import namedtuple
 from pathlib import Path
 
@@ -9,11 +12,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Items, codes, failure_of, finding, report_for, segfault, workers
+from support import Items, codes, failure_of, finding, needs_fork, report_for, segfault, workers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from safeloader import SafeLoader, report_of
+from safeloader.evidence import deadline
+from safeloader.workers import worker
 
 Target = namedtuple("Target", "boxes name")
 
@@ -275,11 +280,41 @@ def crashes_on_few(samples):
     return segfault() if len(samples) < 8 else torch.stack(samples)
 
 
-def test_a_crash_while_shrinking_does_not_hide_the_error():
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_crash_while_shrinking_does_not_hide_the_error(on_error):
     dataset = Items(16, make=zeros, odd={5: torch.zeros(3)})
-    iterator = iter(SafeLoader(dataset, 8, collate_fn=crashes_on_few, **workers(1)))
+    iterator = iter(SafeLoader(dataset, 8, collate_fn=crashes_on_few, on_error=on_error, **workers(1)))
     with pytest.raises(RuntimeError, match="stack expects") as caught:
         next(iterator)
     report = report_of(caught.value)
-    assert (report.kind, report.indices) == ("collate", ()) and "diagnosis-incomplete" in codes(report)
+    assert (report.kind, report.indices, report.replay) == (
+        "collate",
+        (),
+        "not-run",
+    ) and "diagnosis-incomplete" in codes(report)
     assert next(iterator).shape == (8, 2)
+
+
+def never_gives_up(samples):
+    while len(samples) < 8:
+        with contextlib.suppress(BaseException):
+            time.sleep(1)
+    return torch.stack(samples)
+
+
+@needs_fork
+def test_a_worker_that_cannot_be_interrupted_while_shrinking_is_ended(monkeypatch):
+    monkeypatch.setattr(deadline, "_SECONDS", 0.5)
+    monkeypatch.setattr(worker, "_SECONDS_OF_GRACE", 0.5)
+    dataset = Items(8, make=zeros, odd={5: torch.zeros(3)})
+    with pytest.raises(RuntimeError, match="stack expects"):
+        list(SafeLoader(dataset, 8, collate_fn=never_gives_up, **workers(1, "fork")))
+
+
+def exits_on_few(samples):
+    return sys.exit("too few") if len(samples) < 8 else torch.stack(samples)
+
+
+def test_an_exit_while_shrinking_does_not_hide_the_error():
+    dataset = Items(8, make=zeros, odd={5: torch.zeros(3)})
+    assert report_for(dataset, RuntimeError, batch_size=8, collate_fn=exits_on_few).kind == "collate"

@@ -39,6 +39,7 @@ from support import (
 from torch.utils.data import IterableDataset
 
 from safeloader import SafeLoader, SafeLoaderError, machine, report_of
+from safeloader.workers import throwaway
 
 FAULTS = {
     "segfault": (segfault, "ACCESS_VIOLATION" if WINDOWS else "SIGSEGV"),
@@ -174,9 +175,35 @@ def test_an_exception_in_the_throwaway_process_clears_no_sample(tmp_path):
     assert (report.indices, report.replay) == ((0,), "not-run") and "met with OSError" in str(report)
 
 
-def test_a_confirmation_that_hangs_is_stopped(tmp_path):
+def test_a_confirmation_that_outlives_its_time_limit_blames_nobody(tmp_path, monkeypatch):
+    monkeypatch.setattr(throwaway, "_SECONDS_TO_WARM_UP", 0)
     report = report_of(death_before_its_confirmation(tmp_path, hang))
-    assert (report.indices, report.replay) == ((0,), "not-run") and "was stopped after" in str(report)
+    assert (report.indices, report.findings[0].indices) == ((), (0,)) and "was stopped after" in str(report)
+
+
+def claim(folder, worker_id):
+    holder = folder / str(worker_id)
+    assert not holder.exists() or has_ended(int(holder.read_text()))
+    holder.write_text(str(os.getpid()))
+    time.sleep(1)
+
+
+def test_a_successor_waits_for_the_throwaway_process_that_has_its_id(tmp_path):
+    init = functools.partial(claim, tmp_path)
+    iterator = iter(SafeLoader(Acting(3, {0: segfault}), worker_init_fn=init, **workers(1)))
+    with pytest.raises(SafeLoaderError):
+        next(iterator)
+    assert [batch.item() for batch in iterator] == [1, 2]
+
+
+def crashes_on_six_or_alone(samples):
+    return segfault() if 6 in samples or len(samples) == 1 else samples
+
+
+def test_a_collate_fn_that_cannot_take_one_sample_gets_no_other_blamed():
+    options = {"batch_size": 4, "collate_fn": crashes_on_six_or_alone, **workers(1)}
+    assert report_for(Items(8), SafeLoaderError, **options).indices == (6,)
+    assert run_epoch(SafeLoader(Items(8), on_error="skip", **options))[0] == [[0, 1, 2, 3], [4, 5, 7]]
 
 
 def test_a_report_that_nobody_reads_is_logged_before_exit(tmp_path):
@@ -190,7 +217,8 @@ def test_a_report_that_nobody_reads_is_logged_before_exit(tmp_path):
             except RuntimeError:
                 pass
     """
-    assert run_script(tmp_path, source) == (0, "")
+    status, output = run_script(tmp_path, source)
+    assert status == 0 and "Traceback" not in output
     assert [(line["indices"], line["replay"]) for line in read_log(tmp_path / "log")] == [([1], "reproduced")]
 
 
@@ -261,9 +289,8 @@ class Crashing(IterableDataset):
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_stream_that_crashes_raises_with_its_position(on_error):
-    assert (
-        "position 5" in report_for(Crashing(), SafeLoaderError, batch_size=2, on_error=on_error, **workers(1)).summary
-    )
+    report = report_for(Crashing(), SafeLoaderError, batch_size=2, on_error=on_error, **workers(1))
+    assert "position 5" in report.summary and "stream-lost" in codes(report)
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])

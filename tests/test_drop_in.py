@@ -10,7 +10,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from support import QUICKEST, START_METHODS, WINDOWS, Items, live_children, workers
+from support import QUICKEST, START_METHODS, WINDOWS, Items, live_children, run_script, workers
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 
 import safeloader
@@ -230,3 +230,17 @@ def test_long_index_lists_block_neither_side():
 def test_a_wrong_option_is_named_at_construction(option, value, error):
     with pytest.raises(error, match=option):
         SafeLoader(Items(1), **{option: value})
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_exiting_with_live_workers_is_silent(tmp_path, pin_memory):
+    source = f"""
+        from safeloader import SafeLoader
+        from support import pretend_an_accelerator, workers
+
+        if __name__ == "__main__":
+            pretend_an_accelerator()
+            loader = SafeLoader("abc", collate_fn=len, persistent_workers=True, pin_memory={pin_memory}, **workers(1))
+            print(list(loader))
+    """
+    assert run_script(tmp_path, source) == (0, "[1, 1, 1]\n")

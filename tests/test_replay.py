@@ -247,7 +247,7 @@ def test_a_replay_that_hangs_is_given_up(tmp_path):
         from test_replay import HangsTheReplay
 
         if __name__ == "__main__":
-            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a background job
             safeloader.evidence.deadline._SECONDS = 0.5
             print(report_for(HangsTheReplay(1), ZeroDivisionError, **workers(1)))
     """

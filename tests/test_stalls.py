@@ -5,6 +5,7 @@ import re
 import threading
 import time
 
+import psutil
 import pytest
 from support import (
     PATIENCE,
@@ -47,12 +48,12 @@ def warmed_up(loader):
 
 @pytest.mark.parametrize(("act", "state"), [(hang, "blocked"), (spin, "computing"), (hold_the_gil, "computing")])
 def test_timeout_names_the_sample_the_line_and_the_state(act, state):
-    error, report = failure_of(
-        warmed_up(SafeLoader(Acting(8, {5: act}), 2, timeout=1.5, **workers(1))), SafeLoaderError
-    )
+    iterator = warmed_up(SafeLoader(Acting(8, {5: act}), 2, timeout=1.5, **workers(1)))
+    has_cpu_times = any(psutil.Process(iterator._workers[0].pid).cpu_times()) or not WINDOWS  # Wine has none
+    error, report = failure_of(iterator, SafeLoaderError)
     assert str(error).startswith("DataLoader timed out after 1.5 seconds")
     assert (report.kind, report.indices) == ("stall", (5,)) and f"in {act.__name__}" in str(report)
-    assert state in str(report)
+    assert re.findall("blocked|computing", str(report)) == [state] * has_cpu_times
 
 
 def test_a_stall_warns_once_and_loading_goes_on(tmp_path):
@@ -123,3 +124,20 @@ def debug():
 
 def test_a_worker_in_a_debugger_is_no_stall():
     assert len(list(warmed_up(SafeLoader(Acting(2, {1: debug}), stall_warning=1, sample_timeout=1, **workers(1))))) == 2
+
+
+def slow_then_bad():
+    time.sleep(0.2)
+    raise OSError
+
+
+def test_the_slowest_samples_include_those_that_fail_or_wait_for_a_replacement(mode):
+    loader = SafeLoader(Acting(16, {1: pause(0.3), 2: slow_then_bad}), 4, on_error="replace", **mode)
+    run_epoch(loader)
+    assert {slow.index for slow in loader.stats().slowest[:2]} == {1, 2}
+
+
+def test_a_repeated_sample_takes_one_place_among_the_slowest():
+    loader = SafeLoader(Acting(3, {0: pause(0.1), 1: pause(0.05)}), sampler=[0] * 6 + [1, 2])
+    list(loader)
+    assert {slow.index for slow in loader.stats().slowest} == {0, 1, 2}

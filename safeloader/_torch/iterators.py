@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -91,9 +92,10 @@ class WorkerIterator(_Delivering, dataloader._MultiProcessingDataLoaderIter):
         return self._supervisor.deliver(super()._next_data())
 
     def _shutdown_workers(self) -> None:
-        # A forked worker inherits other loaders' iterators, and may collect them.
-        if os is None or os.getpid() != self._supervisor.pool.owner:
-            return
+        if sys is None or sys.is_finalizing():
+            return  # multiprocessing has ended the workers, and modules are being emptied
+        if os.getpid() != self._supervisor.pool.owner:
+            return  # a forked worker inherits other loaders' iterators, and may collect them
         try:
             if self._is_running:
                 self._supervisor.before_shutdown()
@@ -142,6 +144,13 @@ class _Started:
 
     def start(self) -> None:
         pass
+
+    # With pinning, older torch ends persistent workers itself at exit. multiprocessing ends the real ones.
+    def join(self, timeout: float) -> None:
+        pass
+
+    def is_alive(self) -> bool:
+        return False
 
 
 class _IndexQueue:

@@ -8,6 +8,7 @@ import signal
 from ..evidence.worker_state import Death, Retrial
 from ..job import Job
 from ..report import Finding, Report, words
+from ..report.sanitize import clean
 from .case import Case
 from .code import stack_findings
 from .resources import shortage_finding
@@ -58,6 +59,13 @@ def headline(death: Death, job: Job) -> str:
     return f"{worker} exited unexpectedly with exit code {code}"
 
 
+def notice_of_a_retrial(death: Death, case: Case) -> str:
+    case, positions = case.holding(death.seen)
+    held = f"while it held {case.name(positions)}" if positions else f"in {death.seen.stage}"
+    fate = "timed out" if death.timed_out else cause_of(death)
+    return clean(f"worker {death.seen.worker} {fate} {held}; waiting for a throwaway process to try that again", 300)
+
+
 def diagnose(death: Death, case: Case, retrial: Retrial, is_recovered: bool = False) -> Report:
     seen = death.seen
     was_singled_out = seen.sample is None and retrial.verdict == "reproduced"
@@ -69,6 +77,9 @@ def diagnose(death: Death, case: Case, retrial: Retrial, is_recovered: bool = Fa
         kind, findings = "stall", [_too_slow(death, case, positions)]
     else:
         kind, findings = "crash", [_crash(death, case, positions, is_guilty)]
+    if case.job.is_stream:
+        message = "a stream cannot be resumed, so the rest of this worker's items are lost for this epoch"
+        findings.append(Finding("stream-lost", "note", message))
     if seen.memory:
         findings.append(Finding("worker-memory", "note", f"the worker last held {words.size(seen.memory)} of memory"))
     findings += stack_findings(seen.stack) + _retrial_notes(retrial, is_recovered)
@@ -88,7 +99,7 @@ def _is_guilty(death: Death, case: Case, retrial: Retrial, is_recovered: bool) -
     if death.seen.stage not in _ONE_SAMPLE and retrial.sample == 0 and not case.record.batches:
         return False  # it may crash on anything at all
     if retrial.verdict == "not-run" and not is_recovered:
-        return not (death.may_be_from_outside or death.was_interrupted)
+        return not (death.may_be_from_outside or death.was_interrupted or retrial.survived)
     return retrial.verdict == "reproduced"
 
 

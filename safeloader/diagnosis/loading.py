@@ -25,7 +25,9 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
     if not positions:
         message = f"{failure.stage} raised {brief(failure.error)}"
         advice = "no single index explains it: either every index fails, or they fail only together"
-        return Verdict.single("sample", Finding("batch-raised", "error", message, help=advice))
+        return Verdict.single(
+            "sample", Finding("batch-raised", "error", message, help=None if failure.mishap else advice)
+        )
     name, indices = case.name(positions), case.indices(positions)
     if failure.stage == "validate":
         field = _FIELD.match(failure.error.message)  # as require_finite words it

@@ -54,7 +54,7 @@ def replay(failure: Failure, case: Case) -> Replay:
     job = case.job
     is_harmless = not (failure.shortage or failure.used_cuda_after_fork or failure.error.type == "MemoryError")
     is_possible = not job.is_stream and failure.stage in (*LOADING, "collate_fn", *_TRANSFER)
-    if not (job.options.replay and is_harmless and is_possible) or job.options.recovers:
+    if not (job.options.replay and is_harmless and is_possible and failure.is_safe_to_repeat) or job.options.recovers:
         return NOT_RUN
     originals = [job.dataset, job.collate_fn, job.options.validate]
     try:

@@ -56,6 +56,7 @@ class Failure:
     shared_files: tuple[str, ...] = ()  # without other workers on these, the batch loads
     stream_fate: str | None = None  # why a stream cannot go on: dead or endless
     mishap: str | None = None  # a fault in gathering all this
+    is_safe_to_repeat: bool = True  # False once a second run has hung or crashed
 
     @classmethod
     def of(cls, error: BaseException, stage: str) -> Failure:
@@ -81,8 +82,8 @@ class Failure:
         try:
             yield
         except Overdue as mishap:
-            self.mishap = str(mishap)
-        except Exception as mishap:
+            self.mishap, self.is_safe_to_repeat = str(mishap), False
+        except (Exception, SystemExit) as mishap:
             self.mishap = "".join(traceback.format_exception(mishap, limit=-2, chain=False))
 
     @property

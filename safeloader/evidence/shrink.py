@@ -70,7 +70,7 @@ class Trials:
             self._rewind()
         try:
             self._collate(samples)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return site_of(error)
         return None
 

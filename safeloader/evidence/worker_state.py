@@ -74,3 +74,4 @@ class Retrial(NamedTuple):
     verdict: str = "not-run"
     sample: int | None = None
     setback: str | None = None  # why it shows nothing either way; follows "a throwaway process"
+    survived: bool = False  # it ran for longer than the dead worker had

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ from ..evidence.unpicklable import find_unpicklable, standard_reducers
 from ..evidence.values import describe, fields_of
 from ..options import Options
 from ..report import File, Sample
-from .position import DIAGNOSIS, NO_SAMPLE, SAMPLE, STAGE, STAGES, unshared
+from .position import DIAGNOSIS, NO_SAMPLE, SAMPLE, SECONDS_TO_EXPERIMENT, STAGE, STAGES, unshared
 from .precedent import Precedent, judged_by
 from .sources import MapSource, StreamSource, are_samples
 from .steps import Steps
@@ -85,7 +86,7 @@ class Examiner:
         """`at` is the failing position, where that is not the one in the position record."""
         position = self._steps.position
         stage, at = STAGES[position[STAGE]], position[SAMPLE] if at is None else at
-        position[SAMPLE], position[STAGE] = NO_SAMPLE, DIAGNOSIS
+        position[SAMPLE], position[SECONDS_TO_EXPERIMENT], position[STAGE] = NO_SAMPLE, 0, DIAGNOSIS
         seconds = time.perf_counter() - attempt.began
         failure = Failure.of(error, stage)
         failure.seconds = seconds
@@ -97,7 +98,9 @@ class Examiner:
             if (stage in _EXPERIMENTED_ON or self._inherited) and not failure.shortage:
                 if forewarn is not None:
                     forewarn(failure)
-                precautions.enter_context(deadline(time_for_a_second_run(seconds)))
+                position[SECONDS_TO_EXPERIMENT] = allowed = math.ceil(time_for_a_second_run(seconds))
+                notice = f"safeloader: still examining a batch that raised {failure.error.type}"
+                precautions.enter_context(deadline(allowed, notice))
             if failure.shortage:
                 failure.shortage = failure.shortage._replace(batch_needs=_needs(failure.shortage.resource, attempt))
             elif stage in LOADING or stage == "unpickle":

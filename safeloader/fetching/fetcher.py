@@ -42,7 +42,7 @@ class Fetcher:
         host: Host,
     ) -> None:
         self.options = options
-        self.position, self.codec, self.inherited, self._forewarn = host
+        self.position, self.codec, self.inherited, self.forewarn = host
         self.drop_last = drop_last
         self.steps = Steps(collate_fn, options.validate, batched, self.position)
         self.source = (
@@ -59,7 +59,7 @@ class Fetcher:
         try:
             outcome = self.send(self._fetch(index, attempt))
         except Exception as error:
-            failure = self.examiner.examine(error, attempt, forewarn=self._forewarn)
+            failure = self.examiner.examine(error, attempt, forewarn=self.forewarn)
         else:
             self.examiner.precedent.note(attempt.keys)
             self.position[STAGE] = IDLE

@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     spares: tuple[Any, ...] = ()
     bad: frozenset[int] = frozenset()  # candidates that must not be run
     careful: bool = False  # take each sample through every stage alone, to see which one crashes
+    only_loads: bool = False  # stop before collate_fn
 
 
 class Setback(NamedTuple):

@@ -21,12 +21,12 @@ STAGES = (
 STARTUP, INIT, IDLE, GETITEM, GETITEMS, ITER, VALIDATE, COLLATE, PICKLE, UNPICKLE, RETRY, DIAGNOSIS = range(len(STAGES))
 
 # The slots. SAMPLE is a place in the batch, or NO_SAMPLE; TASK is the serial number of the batch.
-STAGE, SAMPLE, TASK, RETRIES, STREAM_START = range(5)
-SLOTS = 5
+STAGE, SAMPLE, TASK, RETRIES, STREAM_START, SECONDS_TO_EXPERIMENT = range(6)
+SLOTS = 6
 NO_SAMPLE = -1
 
 Position = Any  # a list, or a memoryview of shared memory
 
 
 def unshared() -> Position:
-    return [IDLE, NO_SAMPLE, 0, 0, 0]
+    return [IDLE, NO_SAMPLE, 0, 0, 0, 0]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
+from collections.abc import Hashable
+from typing import Any
 
 KEPT = 5
 
@@ -10,14 +11,18 @@ KEPT = 5
 class Slowest:
     def __init__(self) -> None:
         self.to_beat = 0.0
-        self._seconds = [0.0] * KEPT
+        self._seconds: dict[Hashable, float] = {}
         self._found: tuple[tuple[float, int], ...] = ()
 
-    def note(self, seconds: float, position: int) -> None:
-        """For a sample that took longer than `to_beat`."""
-        heapq.heapreplace(self._seconds, seconds)
-        self.to_beat = self._seconds[0]
-        self._found = (*heapq.nlargest(KEPT - 1, self._found), (seconds, position))
+    def note(self, seconds: float, position: int, key: Any = None) -> None:
+        """For a sample that took longer than `to_beat`. One that a sampler repeats takes one place."""
+        known, name = self._seconds, key if type(key) in (int, str) else object()
+        if seconds > known.get(name, 0.0):
+            known[name] = seconds
+            if len(known) > KEPT:
+                del known[min(known, key=known.__getitem__)]
+            self.to_beat = min(known.values()) if len(known) == KEPT else 0.0
+            self._found = (*(entry for entry in self._found if entry[0] >= self.to_beat), (seconds, position))
 
     def take(self) -> tuple[tuple[float, int], ...]:
         """The seconds and positions of those noted since the last call."""

@@ -43,10 +43,12 @@ class MapSource:
             if subsets:
                 for subset in subsets:
                     key = subset.indices[key]
-            samples.append(dataset[key])
-            now = clock()
-            if now - then > slowest.to_beat:
-                slowest.note(now - then, position[SAMPLE])
+            try:
+                samples.append(dataset[key])
+            finally:
+                now = clock()
+                if now - then > slowest.to_beat:
+                    slowest.note(now - then, position[SAMPLE], key)
             then = now
 
     def read_bulk(self, index: Any, number: int = NO_SAMPLE) -> Any:
@@ -59,7 +61,7 @@ class MapSource:
             then = _clock()
             samples = self.read_bulk([key], number)
             if (seconds := _clock() - then) > self.slowest.to_beat:
-                self.slowest.note(seconds, number)
+                self.slowest.note(seconds, number, key)
             return samples[0] if are_samples(samples, 1) else samples
         samples = []
         self.read([key], samples, number)

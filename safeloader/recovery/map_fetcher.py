@@ -8,7 +8,7 @@ from typing import Any
 from ..evidence.copies import copy_sample
 from ..evidence.failure import Failure
 from ..fetching.examiner import Attempt
-from ..fetching.messages import Plan, Shortfall
+from ..fetching.messages import Batch, Plan, Shortfall
 from ..fetching.sources import MapSource
 from .recovering import RecoveringFetcher, Work
 
@@ -24,11 +24,12 @@ class RecoveringMapFetcher(RecoveringFetcher):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._waiting_for_spares: dict[int, dict[int, Any]] = {}
+        self._waiting_for_spares: dict[int, Work] = {}
 
     def _begin(self, keys: list[Any], plan: Plan) -> Work:
         work = Work(plan, [*keys, *plan.spares], len(keys), self.random.note())
-        work.loaded = self._waiting_for_spares.pop(plan.task, {})
+        if (earlier := self._waiting_for_spares.pop(plan.task, None)) is not None:
+            work.loaded, work.slow = earlier.loaded, earlier.slow
         return work
 
     def _first_try(self, work: Work) -> Any:
@@ -49,11 +50,14 @@ class RecoveringMapFetcher(RecoveringFetcher):
 
     def _try_to_finish(self, work: Work) -> Any:
         slots: list[int | None] = [number if self._has(work, number) else None for number in range(work.size)]
+        if work.plan.only_loads:
+            return self.give_up(Batch(None, 0, setbacks=tuple(work.setbacks)))
         if self.options.on_error == "replace" or all(slot is None for slot in slots):
             spares = (number for number in range(work.size, len(work.keys)) if self._has(work, number))
             slots = [next(spares, None) if slot is None else slot for slot in slots]
             if None in slots:
-                self._waiting_for_spares[work.plan.task] = work.loaded
+                self._waiting_for_spares[work.plan.task] = work
+                self._take_the_slowest(work)
                 return self.give_up(Shortfall(slots.count(None), tuple(work.loaded), tuple(work.setbacks)))
         members = [slot for slot in slots if slot is not None]
 
@@ -103,7 +107,7 @@ class RecoveringMapFetcher(RecoveringFetcher):
             noted = self.random.note() if self.inherited else None
             try:
                 work.loaded[number] = self.load(self.source, work.keys[number], number, may_retry=number < work.size)
-                if work.plan.careful:
+                if work.plan.careful and not work.plan.only_loads:
                     self._rehearse(work, number)
             except Exception as error:
                 self._drop(work, error, self.examiner.examine(error, self._attempt_at(work, noted, number), number))

@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..evidence.copies import copy_sample
+from ..evidence.deadline import Overdue, deadline, time_for_a_second_run
 from ..evidence.failure import Failure
 from ..evidence.misfit import Record
 from ..fetching.examiner import Attempt
 from ..fetching.fetcher import Fetcher
 from ..fetching.messages import Batch, Failed, Plan, Setback
 from ..fetching.position import IDLE, PICKLE, STAGE, UNPICKLE
-from ..fetching.sources import keys_of
+from ..fetching.sources import MapSource, keys_of
 
 LONGEST_RUN_OF_FAILURES = 1000
+_COPIES_IN_A_REHEARSAL = 8  # a collate_fn that mixes samples may hang or crash on a batch of one
 
 
 class Unrecoverable(Exception):
@@ -47,6 +49,12 @@ class RecoveringFetcher(Fetcher):
         self.position[STAGE] = IDLE
         return outcome
 
+    def _take_the_slowest(self, work: Work) -> None:
+        slowest = self.source.slowest.take()
+        # With `__getitems__` only the samples of a failed batch are timed, which is no fair comparison.
+        if not (isinstance(self.source, MapSource) and self.source.reads_in_bulk):
+            work.slow += slowest
+
     def _first_try(self, work: Work) -> Any:
         return None
 
@@ -63,12 +71,13 @@ class RecoveringFetcher(Fetcher):
         try:
             attempt.data = self.steps.collate(samples(attempt))
             changed = None if members == list(range(work.size)) else tuple(members)
-            work.slow += self.source.slowest.take()
+            self._take_the_slowest(work)
             outcome = self.send(
                 Batch(attempt.data, len(members), work.slow, work.stream_start or 0, changed, tuple(work.setbacks))
             )
         except Exception as error:
-            return self._after_failing_together(work, error, self.examiner.examine(error, attempt), members)
+            failure = self.examiner.examine(error, attempt, forewarn=self.forewarn)
+            return self._after_failing_together(work, error, failure, members)
         self.examiner.precedent.note(attempt.keys)
         return outcome
 
@@ -97,10 +106,15 @@ class RecoveringFetcher(Fetcher):
 
     def _rehearse(self, work: Work, number: int) -> None:
         """Take one sample through the later stages, so that a crash there is seen to be its own."""
+        copies = [copy_sample(work.loaded[number]) for _ in range(min(work.size, _COPIES_IN_A_REHEARSAL))]
         try:
-            alone = self.steps.collate([copy_sample(work.loaded[number])], number)
+            with deadline(time_for_a_second_run(0)):
+                batch = self.steps.collate(copies, number)
             self.position[STAGE] = PICKLE
-            pickled = self.codec.dumps(alone)
+            pickled = self.codec.dumps(batch)
+        except Overdue:
+            work.plan = work.plan._replace(careful=False)
+            return
         except Exception:
             return  # the whole batch will show whether this matters
         self.position[STAGE] = UNPICKLE

@@ -44,7 +44,9 @@ class Casualty:
         if self.last_failure is None or self.death.seen.stage != "diagnosis":
             return None
         fate = "took too long" if self.death.timed_out else deaths.cause_of(self.death)
-        return replace(self.last_failure, mishap=f"the worker {fate} while it ran the batch again")
+        return replace(
+            self.last_failure, mishap=f"the worker {fate} while it ran the batch again", is_safe_to_repeat=False
+        )
 
 
 class Coroner:
@@ -104,7 +106,9 @@ class Coroner:
         throwaway = None
         with contextlib.suppress(Exception, KeyboardInterrupt):  # the death must be reported whatever happens
             if task is not None and self._is_worth_a_retrial(death):
-                throwaway = Throwaway(self._pool, job, death, task.candidates, conclude)
+                throwaway = Throwaway(
+                    self._pool, job, death, task.candidates, conclude, deaths.notice_of_a_retrial(death, case)
+                )
                 promise_final_report(error, throwaway.report)
                 if throwaway.ends_within(_SECONDS_FOR_A_QUICK_VERDICT):
                     report_of(error)

@@ -20,6 +20,7 @@ from ..evidence.failure import Failure
 from ..fetching.messages import Failed, Shortfall, StreamEnd
 from ..job import Job
 from ..spawn import preflight
+from . import throwaway
 from .channel import TICK
 from .child import LAST_FAILURE
 from .coroner import Casualty, Coroner
@@ -42,6 +43,7 @@ class Supervisor:
         self._job, self._history = job, history
         self._announcer = Announcer(job.options, history)
         preflight.refuse_to_start_during_import(self._announcer)
+        throwaway.wait_for_all()
         self.pool = Pool(job, self._announcer)
         self._coroner = Coroner(job, self.pool, self._announcer)
         self._stalls = StallWatch(job, self.pool, self._announcer)
@@ -237,6 +239,7 @@ class Supervisor:
 
     def _restart(self, worker_id: int) -> None:
         dead = self._casualties[worker_id].worker
+        throwaway.wait_for_all()
         successor = self.pool.replace(dead)
         del self._casualties[worker_id]
         for task in dead.pending:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import sys
 import threading
@@ -11,36 +12,52 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import Any
 
+from ..evidence.failure import LOADING
 from ..evidence.misfit import Record
 from ..evidence.worker_state import Death, Retrial
 from ..fetching.messages import Batch, Plan
 from ..fetching.position import INIT, STAGE, STARTUP
 from ..job import Job
-from ..report import Report
+from ..report import Report, words
 from .channel import TICK, Message
 from .inquest import examine_the_dead
 from .pool import Pool
 from .worker import Inbox
 
 _LONGEST_START_UP = 120.0
-_LEAST_FOR_A_BATCH = 5.0
-_LONGEST_SILENT_WAIT = 15.0
+_SECONDS_TO_WARM_UP = 10.0  # a dataset may open its store on the first read
+_LONGEST_SILENT_WAIT = 1.0
+
+_running: set[Throwaway] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
+
+
+def wait_for_all() -> None:
+    """Before any worker starts: what `worker_init_fn` claims under a worker's id is in use until then."""
+    for throwaway in list(_running):
+        throwaway.report()
+
+
+def _wait_at_exit() -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        wait_for_all()
 
 
 class Throwaway:
     """It runs the sample in hand, or else each sample of the batch, and may outlast the loader's iterator."""
 
     def __init__(
-        self, pool: Pool, job: Job, death: Death, keys: list[Any], conclude: Callable[[Retrial], Report]
+        self, pool: Pool, job: Job, death: Death, keys: list[Any], conclude: Callable[[Retrial], Report], notice: str
     ) -> None:
-        self._death, self._codec, self._conclude = death, pool.hub.codec, conclude
+        self._death, self._codec, self._conclude, self._notice = death, pool.hub.codec, conclude, notice
         seen = death.seen
-        self._limit = 1.5 * seen.seconds + 0.5
-        if seen.sample is None:
-            self._limit = max(self._limit, _LEAST_FOR_A_BATCH)
-        else:
-            keys = [keys[seen.sample]]
-        order = self._codec.encode((keys if job.batched else keys[0], Plan(0, Record(), careful=True)))
+        self._limit = _SECONDS_TO_WARM_UP + 2 * seen.seconds
+        only_loads = seen.sample is not None and seen.stage in LOADING
+        keys = [keys[seen.sample]] if seen.sample is not None and only_loads else keys
+        plan = Plan(0, Record(), careful=True, only_loads=only_loads)
+        order = self._codec.encode((keys if job.batched else keys[0], plan))
+        self._only_loads = only_loads
         self._report: Report | None = None
         self._is_called_off = False
         self._inbox: Inbox = queue.SimpleQueue()
@@ -49,7 +66,8 @@ class Throwaway:
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="safeloader-throwaway", daemon=True)
         # At exit multiprocessing ends its children, and that would be taken for the verdict.
-        self._at_exit = Finalize(None, self._has_ended.wait, exitpriority=0)
+        self._at_exit = Finalize(None, _wait_at_exit, exitpriority=0)
+        _running.add(self)
         self._thread.start()
 
     def ends_within(self, seconds: float) -> bool:
@@ -70,8 +88,8 @@ class Throwaway:
         """Waits for the verdict."""
         if not self.ends_within(_LONGEST_SILENT_WAIT):
             print(
-                "safeloader: a throwaway process is trying the dead worker's sample; Ctrl-C skips it", file=sys.stderr
-            )
+                f"[safeloader] {self._notice}", file=sys.stderr, flush=True
+            )  # all that is seen, should a scheduler end the job now
             self.ends_within(float("inf"))
         return self._report
 
@@ -83,18 +101,23 @@ class Throwaway:
             self._report = self._conclude(retrial)
         finally:
             self._at_exit.cancel()
+            _running.discard(self)
             self._has_ended.set()
 
     def _watch(self) -> Retrial:
         worker, began = self._worker, time.monotonic()
-        while worker.seconds <= (_LONGEST_START_UP if worker.box.slots[STAGE] in (STARTUP, INIT) else self._limit):
+
+        def has_begun() -> bool:
+            return worker.box.slots[STAGE] not in (STARTUP, INIT)
+
+        while worker.seconds <= (self._limit if has_begun() else _LONGEST_START_UP):
             if self._is_called_off:
                 return Retrial()
             worker.has_exited = worker.process.exitcode is not None
             with contextlib.suppress(queue.Empty):
                 answer = self._inbox.get(timeout=TICK)[1]
                 return self._after_dying() if answer is None else self._after_answering(answer)
-        return Retrial(setback=f"was stopped after {time.monotonic() - began:.1f} s")
+        return Retrial(setback=f"was stopped after {words.duration(time.monotonic() - began)}", survived=has_begun())
 
     def _after_answering(self, answer: Message) -> Retrial:
         """An exception clears nobody: the program may have removed its files since."""
@@ -115,5 +138,6 @@ class Throwaway:
             first.timed_out,
             first.seen.stage,
         )
-        sample = again.seen.sample if first.seen.sample is None else first.seen.sample
+        sample = first.seen.sample if self._only_loads else again.seen.sample
+        is_alike = is_alike and first.seen.sample in (None, sample)
         return Retrial("reproduced" if is_alike else "different", sample)

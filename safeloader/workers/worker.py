@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
-import sys
 import threading
 import time
 from collections import deque
+from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Any
 
 from .. import machine
+from ..evidence.deadline import time_for_a_second_run
 from ..evidence.worker_state import Sighting
 from ..fetching.position import (
     DIAGNOSIS,
@@ -21,6 +22,7 @@ from ..fetching.position import (
     NO_SAMPLE,
     RETRIES,
     SAMPLE,
+    SECONDS_TO_EXPERIMENT,
     STAGE,
     STAGES,
     STARTUP,
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
 # A longer gap between two ticks means that this process was itself stopped, by a debugger or Ctrl-Z.
 LONGEST_TICK = 1.0
 _STACK_PATIENCE = 0.4
-_SECONDS_TO_DIAGNOSE = 20.0
+_SECONDS_OF_GRACE = 5.0  # for a worker to give up an experiment by itself
 
 Inbox = queue.SimpleQueue[tuple[Any, Message | None]]
 
@@ -76,7 +78,8 @@ class Worker:
 
     def attach(self, process: Any) -> None:
         self.process = process
-        self._cleanups.callback(leftovers.remove_shared_memory_of, process.pid)
+        # A negative priority also runs it at exit, after multiprocessing has ended the worker.
+        self._cleanups.callback(Finalize(None, leftovers.remove_shared_memory_of, (process.pid,), exitpriority=-1))
         self._cleanups.callback(lifeline.hold_on_to_the_worker(process.sentinel))
 
     def serve(self, inbox: Inbox) -> None:
@@ -108,8 +111,7 @@ class Worker:
         self._outbox.put(None)
         self.channel.interrupt()
         for thread in self._threads:
-            # Garbage collection can run this in any thread, and after the interpreter has frozen the others.
-            if thread is not threading.current_thread() and not sys.is_finalizing():
+            if thread is not threading.current_thread():  # garbage collection can run this anywhere
                 thread.join(5)
         self.channel.close()
         self.box.close()
@@ -195,8 +197,10 @@ class Worker:
 
     def _time_allowed(self, position: tuple[int, ...]) -> float:
         _, stage, sample, _ = position
-        if self._sample_timeout is not None and stage == DIAGNOSIS:  # it may read the batch again
-            return _SECONDS_TO_DIAGNOSE + 2 * self._sample_timeout * self.largest_batch
+        if stage == DIAGNOSIS and (allowed := self.box.slots[SECONDS_TO_EXPERIMENT]):
+            return float(allowed + _SECONDS_OF_GRACE)
+        if stage == DIAGNOSIS and self._sample_timeout is not None:
+            return time_for_a_second_run(self._sample_timeout)
         if self._sample_timeout is None or stage not in (GETITEM, GETITEMS, ITER, VALIDATE):
             return float("inf")
         if sample == NO_SAMPLE:
