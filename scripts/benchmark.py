@@ -119,7 +119,10 @@ def cases(folder: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
             "speed: detection, batch 8, 2 workers",
             lambda: speed(workloads.Detection(2400), batch_size=8, collate_fn=workloads.stack_images, **two),
         ),
-        "jpeg": ("speed: JPEG decoding, batch 32, 2 workers", lambda: speed(jpegs(), batch_size=32, **two)),
+        "jpeg": (
+            "speed: JPEG decoding, batch 32, 2 workers",
+            lambda: median_of(5, speed(workloads.Jpegs(640, folder), batch_size=32, **two)),
+        ),
         "no-workers": (
             "speed: tabular, batch 64, no workers",
             lambda: median_of(40, speed(workloads.Tabular(6400), batch_size=64, shuffle=True)),
@@ -163,7 +166,10 @@ def cases(folder: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
             lambda: probes("large SafeLoader", "large DataLoader"),
         ),
         "scan-memory": ("memory: scan of 1,000,000 samples / 100,000", lambda: probes("scan 1000000", "scan 100000")),
-        "failure-memory": ("memory: 100,000 failures / 10,000", lambda: probes("failures 100000", "failures 10000")),
+        "failure-memory": (
+            "memory: 1,000,000 failures / 100,000",
+            lambda: probes("failures 1000000", "failures 100000"),
+        ),
     }
 
 

@@ -128,3 +128,21 @@ def test_pinning_runs_where_dataloader_runs_it_and_its_failure_is_named(pinning,
     _, report = failure_of(iterator, RuntimeError)
     assert (report.where.stage, report.indices) == ("pin_memory", (13,))
     assert finding(report, "pinning-failed").field == "sample['part']"
+
+
+def large_samples(index):
+    numbers = torch.arange(150_000) + index
+    return {
+        "strided": numbers.view(300, 500).t(),
+        "several to a write": numbers[:30_000].to(torch.bfloat16),
+        "bool": numbers % 3 == 0,
+        "cast to the first": numbers.double() if index % 21 == 0 else numbers,
+    }
+
+
+def test_large_batches_equal_dataloaders():
+    dataset = Items(25, make=large_samples)
+    pairs = zip(SafeLoader(dataset, 21, **workers(1)), DataLoader(dataset, 21, **workers(1)), strict=True)
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
+        assert ours["strided"].is_shared()

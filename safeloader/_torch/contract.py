@@ -31,6 +31,7 @@ NAMES = (
     "torch.multiprocessing.reductions:rebuild_storage_fd",
     "torch.autograd.profiler:_is_profiler_enabled",
     "torch:UntypedStorage._share_fd_cpu_",
+    "torch:UntypedStorage._new_shared",
     "torch:UntypedStorage._cdata",
 )
 WORKER_ARGUMENTS = ("index_queue", "data_queue", "done_event", "base_seed", "init_fn", "worker_id")

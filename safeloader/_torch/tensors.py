@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,11 @@ def is_storage(value: Any) -> bool:
 
 def identity(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
+
+
+def new_shared_storage(size: int) -> torch.UntypedStorage:
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(size)
+    return storage
 
 
 def share_by_descriptor(storage: torch.UntypedStorage) -> int:
@@ -57,23 +63,8 @@ def pin(batch: Any, device: str | None) -> Any:
     return _utils.pin_memory.pin_memory(batch, device)
 
 
-def collate_small_batches_privately(limit: int, note_large: Callable[[int], None]) -> None:
-    """In a worker, default_collate stacks into new shared memory, which is wasted on what travels inline."""
+def wrap_tensor_collation(around: Callable[..., Any]) -> None:
+    """`around` is called with torch's own function first. One that the user has registered is left alone."""
     handlers, stock = _utils.collate.default_collate_fn_map, _utils.collate.collate_tensor_fn
-
-    def collate_tensors(batch: Any, **options: Any) -> Any:
-        first = batch[0]
-        size = first.nbytes * len(batch) if is_ordinary(first) else None
-        if size is not None and size > limit:
-            note_large(size)
-        elif size is not None:
-            try:
-                # `out` keeps a worker's rule that the first sample sets the dtype.
-                return torch.stack(batch, 0, out=first.new_empty((len(batch), *first.shape)))
-            except TypeError:
-                if all(isinstance(item, torch.Tensor) for item in batch):
-                    raise  # otherwise torch's own function raises the type that DataLoader would
-        return stock(batch, **options)
-
     if handlers.get(torch.Tensor) is stock:
-        handlers[torch.Tensor] = collate_tensors
+        handlers[torch.Tensor] = functools.partial(around, stock)

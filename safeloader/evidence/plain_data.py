@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import gc
 import pathlib
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, KeysView, Sequence
 from itertools import compress
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
 from typing import Any, Generic
@@ -32,17 +32,21 @@ class PlainData:
         """`can_be_sent` judges a class or a function."""
         self._can_be_sent, self._reducers = can_be_sent, reducers
 
-    def is_all(self, rows: Sequence[Any], known: Container[int]) -> bool:
+    def is_all(self, rows: Sequence[Any], known: KeysView[int]) -> bool:
         """False also where it cannot tell. Objects with `known` ids are looked at elsewhere."""
         level = rows
         for _ in range(_DEEPEST):
             types = list(map(type, level))
-            holders = {cls for cls in set(types) - ATOMS if self._pickles_its_parts(cls)}
-            if others := set(types) - ATOMS - holders:
-                distinct = {id(value): value for value in compress(level, map(others.__contains__, types))}
+            kinds = set(types) - ATOMS
+            holders = {cls for cls in kinds if self._pickles_its_parts(cls)}
+            if others := kinds - holders:
+                leaves = list(compress(level, map(others.__contains__, types)))
+                distinct = dict(zip(map(id, leaves), leaves, strict=True))
                 if not all(identity in known or self._is_sound(value) for identity, value in distinct.items()):
                     return False
-            level = [value for value in compress(level, map(holders.__contains__, types)) if id(value) not in known]
+            level = list(compress(level, map(holders.__contains__, types))) if holders else []
+            if not known.isdisjoint(map(id, level)):
+                level = [value for value in level if id(value) not in known]
             level = gc.get_referents(*level)
             if len(level) > _MOST_PARTS_OF_A_ROW * len(rows) or not level:
                 break

@@ -111,7 +111,7 @@ class _Search:
     def _add_rows(self, holder: Entry, rows: Sequence[Any], keys: Sequence[Any], spell: Callable[[Any], str]) -> None:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             some = slice(start, start + _ROWS_AT_ONCE)
-            if len(rows) < _ROWS_AT_ONCE or not self._plain.is_all(rows[some], self._seen):
+            if len(rows) < _ROWS_AT_ONCE or not self._plain.is_all(rows[some], self._seen.keys()):
                 self._add(holder, zip(keys[some], rows[some], strict=True), spell)
 
     def _add(self, holder: Entry, parts: Any, spell: Callable[[Any], str]) -> None:

@@ -59,7 +59,7 @@ def as_if_starting() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A large dataset would set off one full collection after another, none of which finds garbage."""
     was_on = gc.isenabled()
     gc.disable()
@@ -140,7 +140,7 @@ def pack(cargo: Any, pickler: str, numbered: Sequence[Any] | None = None) -> Pay
     else:
         packer = _by_value_pickler()(file)
     packer.prepare()
-    with as_if_starting(), _collector_paused():
+    with as_if_starting(), collector_paused():
         packer.dump(cargo)
         definitions = list(packer.definitions if numbered is None else numbered)
         packer.dump(definitions)  # pickle's memo makes these the same objects as in the cargo
@@ -152,7 +152,7 @@ def unpack(pickled: bytes | bytearray, inherited: list[Any], shared: list[Any]) 
     token = _set_aside.set((inherited, shared))
     try:
         unpickler = pickle.Unpickler(io.BufferedReader(_Reader(pickled)))
-        with _collector_paused():
+        with collector_paused():
             return unpickler.load(), unpickler.load()
     finally:
         _set_aside.reset(token)

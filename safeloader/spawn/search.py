@@ -64,7 +64,7 @@ def _search_with_objects(
     roots: dict[str, Any], pickler: str, is_exempt: Callable[[Any], bool], refuse: Callable[[Any], str | None]
 ) -> list[tuple[Unpicklable, dict[int, Any]]]:
     by_value = _contents_sent_by_value if pickler == "cloudpickle" else None
-    with contextlib.suppress(payload.NeedsARealProcess), payload.as_if_starting():
+    with contextlib.suppress(payload.NeedsARealProcess), payload.as_if_starting(), payload.collector_paused():
         return find_unpicklable(roots, payload.reducers_for(pickler), is_exempt, refuse, by_value)
     return []
 

@@ -25,10 +25,10 @@ from ..options import Options
 from ..recovery.fetchers import make_fetcher
 from ..spawn.early import last_words
 from ..spawn.payload import unpack
-from . import lifeline, lookout
+from . import heap, lifeline, lookout, stacking
 from .blackbox import SHARING, STOP, BlackBox
 from .channel import Channel
-from .codec import INLINE_LIMIT, Codec, Parcel
+from .codec import Codec, Parcel
 
 LAST_FAILURE = -1  # in place of a task's serial number: in case the worker gets no further
 
@@ -113,7 +113,9 @@ class _Child:
     def _initialize(self, worker_id: int) -> None:
         lookout.record_crashes(self._launch.box)  # torch has just set its own handlers
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torch's would disguise a kill by the parent as exit code 0
-        tensors.collate_small_batches_privately(INLINE_LIMIT, functools.partial(self._slots.__setitem__, SHARING))
+        note_large = functools.partial(self._slots.__setitem__, SHARING)
+        tensors.wrap_tensor_collation(functools.partial(stacking.stack, note_large))
+        heap.keep_freed_memory()
         info = get_worker_info()
         if self._launch.was_forked and info is not None:
             # An image's offset is left at the end by the workers of an earlier epoch, so it takes no second worker.

@@ -136,14 +136,17 @@ class _TensorReducer:
         if storage.device.type != "cpu":
             return tensors.reduce_storage(storage)
         if size <= self._codec.inline_limit and identity not in self._codec.kept_shared:
-            return _storage_from_bytes, (
-                bytes((ctypes.c_char * size).from_address(storage.data_ptr())) if size else b"",
-            )
+            return _storage_from_bytes, (bytes(memory_of(storage)) if size else b"",)
         self.storages.setdefault(identity, storage)
         if torch.multiprocessing.get_sharing_strategy() != "file_descriptor" or not size:
             return tensors.reduce_storage(storage)
         self.descriptors.append(tensors.share_by_descriptor(storage))
         return _storage_from_descriptor, (len(self.descriptors) - 1, size)
+
+
+def memory_of(storage: torch.UntypedStorage) -> memoryview:
+    """Valid for as long as the storage is."""
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
 def _definition(number: int) -> Any:
