@@ -141,9 +141,12 @@ def pack(cargo: Any, pickler: str, numbered: Sequence[Any] | None = None) -> Pay
         packer = _by_value_pickler()(file)
     packer.prepare()
     with as_if_starting(), collector_paused():
-        packer.dump(cargo)
-        definitions = list(packer.definitions if numbered is None else numbered)
-        packer.dump(definitions)  # pickle's memo makes these the same objects as in the cargo
+        try:
+            packer.dump(cargo)
+            definitions = list(packer.definitions if numbered is None else numbered)
+            packer.dump(definitions)  # pickle's memo makes these the same objects as in the cargo
+        finally:
+            packer.clear_memo()  # before the collector has to walk it
     return Payload(file.getvalue(), *packer.aside, definitions, packer.has_unloadable_definition)
 
 
