@@ -15,7 +15,7 @@ from ..fetching.fetcher import Host
 from ..fetching.messages import Batch, Shortfall, StreamEnd
 from ..fetching.pinning import pinning_failure
 from ..job import Job
-from ..recovery.fetchers import make_fetcher
+from ..recovery.fetchers import fetcher_for
 from ..report import Where
 from .announcer import Announcer, current_rank
 from .epoch import Epoch
@@ -46,9 +46,8 @@ class InProcess:
         self._pin = pin
         self._epoch = Epoch(job, self._history, self._announcer, seed, pin)
         host = Host(position.unshared())
-        self._fetcher = (job.fetcher or make_fetcher)(
-            dataset, stream, job.collate_fn, job.batched, job.drop_last, job.options, host
-        )
+        make = job.fetcher or fetcher_for(job.options, stream is not None)
+        self._fetcher = make(dataset, stream, job.collate_fn, job.batched, job.drop_last, job.options, host)
         return self._epoch
 
     def deliver(self, index: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 
+from ..evidence.failure import LOADING
 from ..evidence.worker_state import Death, Retrial
 from ..job import Job
 from ..report import Finding, Report, words
@@ -28,7 +29,6 @@ _NT_STATUS = {
     0xC0000409: "STATUS_STACK_BUFFER_OVERRUN, which is also how abort() ends",
     0x80000003: "STATUS_BREAKPOINT",
 }
-_ONE_SAMPLE = ("__getitem__", "__getitems__", "__iter__", "validate")
 
 
 def cause_of(death: Death) -> str:
@@ -96,7 +96,7 @@ def diagnose(death: Death, case: Case, retrial: Retrial, is_recovered: bool = Fa
 
 
 def _is_guilty(death: Death, case: Case, retrial: Retrial, is_recovered: bool) -> bool:
-    if death.seen.stage not in _ONE_SAMPLE and retrial.sample == 0 and not case.record.batches:
+    if death.seen.stage not in LOADING and retrial.sample == 0 and not case.record.batches:
         return False  # it may crash on anything at all
     if retrial.verdict == "not-run" and not is_recovered:
         return not (death.may_be_from_outside or death.was_interrupted or retrial.survived)

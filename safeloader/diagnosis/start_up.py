@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 from typing import Any
@@ -66,8 +67,6 @@ def _error_of(words: LastWords) -> Error:
 
 
 def _guard_finding(line: ScriptLine | None) -> Finding:
-    import linecache
-
     subject = "the script" if line is None else clean(place(*line))
     message = (
         f"{subject} needs the __main__ guard: each spawned worker runs the "

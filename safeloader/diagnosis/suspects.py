@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..delivery.in_hand import Held
 from ..evidence.batches import BatchField
-from ..evidence.ranges import Range, range_of, show_range
+from ..evidence.ranges import Range, flaw_in, range_of, show_range, spanning
 from ..evidence.values import Value, describe
 from ..job import Job
 from ..report import Finding
@@ -36,8 +35,8 @@ class Reading(NamedTuple):
 
     @property
     def extent(self) -> Range | None:
-        finite = [extent for extent in self.extents if extent and _is_finite(extent)]
-        return (min(low for low, _ in finite), max(high for _, high in finite)) if finite else None
+        finite = [extent for extent in self.extents if extent and not flaw_in(extent)]
+        return spanning(finite) if finite else None
 
 
 def _range(value: Any) -> Range | None:
@@ -46,17 +45,12 @@ def _range(value: Any) -> Range | None:
     return None
 
 
-def _is_finite(extent: Range) -> bool:
-    return -math.inf < extent[0] <= extent[1] < math.inf
-
-
 def suspects_in(held: Held, readings: Sequence[Reading], job: Job, error_message: str) -> Iterator[Finding]:
     for reading in readings:
-        broken = [position for position, extent in enumerate(reading.extents) if extent and not _is_finite(extent)]
-        if broken:
-            flaw = "NaN" if math.isnan((reading.extents[broken[0]] or (0, 0))[0]) else "infinity"
+        flaws = {p: flaw for p, extent in enumerate(reading.extents) if extent and (flaw := flaw_in(extent))}
+        if broken := list(flaws):
             advice = "validate=safeloader.require_finite catches such samples as they load"
-            yield _suspect("not-finite", f"holds {flaw}", reading, broken, held, advice)
+            yield _suspect("not-finite", f"holds {flaws[broken[0]]}", reading, broken, held, advice)
         if empty := [p for p, value in enumerate(reading.values) if value.empty and value.family != "text"]:
             advice = "drop samples without annotations, or let the model handle them"
             yield _suspect(
@@ -90,7 +84,7 @@ def _far_labels(reading: Reading, held: Held, error_message: str) -> Iterator[Fi
     if refused := re.search(r"Target (-?\d+) is out of bounds", error_message):  # the loss has said which
         far = [p for p, extent in whole.items() if int(refused[1]) in extent]
     if far and (others := [extent for p, extent in whole.items() if p not in far]):
-        usual = show_range((min(low for low, _ in others), max(high for _, high in others)))
+        usual = show_range(spanning(others))
         says = f"is {show_range(whole[far[0]])}, far outside the rest ({usual}),"
         yield _suspect("label-outlier", says, reading, sorted(set(far)), held, "check it against the number of classes")
 

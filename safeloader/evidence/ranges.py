@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,16 @@ def _tensor_range(tensor: torch.Tensor) -> Range | None:
     except RuntimeError:  # a dtype with few kernels
         low, high = torch.aminmax(tensor.detach().double())
     return low.item(), high.item()
+
+
+def flaw_in(extent: Range) -> str | None:
+    if -math.inf < extent[0] <= extent[1] < math.inf:
+        return None
+    return "NaN" if extent[0] != extent[0] else "infinity"
+
+
+def spanning(extents: Collection[Range]) -> Range:
+    return min(low for low, _ in extents), max(high for _, high in extents)
 
 
 def show_range(extent: Range) -> str:

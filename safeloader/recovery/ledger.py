@@ -16,8 +16,9 @@ from ..evidence.worker_state import Death, Retrial
 from ..fetching.messages import Batch, Failed, Plan, Setback, Shortfall
 from ..job import Job
 from ..report import Finding, Report, Where, words
+from ..report.indices import identity
 from .recovering import LONGEST_RUN_OF_FAILURES
-from .spares import Spares, identity
+from .spares import Spares
 from .tally import Tally, cause_of
 
 _DEFAULT_COUNT, _DEFAULT_SHARE = 100, 0.1

@@ -8,17 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from ..fetching.sources import keys_of
-from ..report.indices import plain_index
+from ..report.indices import identity
 
 _POOL = 10_000  # the latest indices; older ones are forgotten
-
-
-def identity(key: Any) -> Hashable:
-    """Equal for the same sample, whether its index is an int, a tensor or a list."""
-    if type(key) is int:
-        return key
-    plain = plain_index(key)
-    return plain if isinstance(plain, int | str) else repr(plain)
 
 
 class Spares:

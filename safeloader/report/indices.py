@@ -1,7 +1,7 @@
 """Dataset indices can be any object. Here they become data, JSON and text."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,14 @@ def plain_index(index: Any, depth: int = 0) -> Any:
         return operator.index(index) if hasattr(index, "__index__") else clean(repr(index))
     except Exception:
         return f"<{clean(type(index).__name__)}>"
+
+
+def identity(index: Any) -> Hashable:
+    """Equal for the same sample, whether its index is an int, a tensor or a list."""
+    if type(index) is int:
+        return index
+    plain = plain_index(index)
+    return plain if isinstance(plain, int | str) else repr(plain)
 
 
 def json_index(index: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.utils import data
 from ..evidence.inventory import inventory
 from ..evidence.random_state import RandomStreams
 from ..job import Job
-from ..recovery.spares import identity
+from ..report.indices import identity
 
 _OF_THE_WHOLE_DATASET = (
     data.SequentialSampler,

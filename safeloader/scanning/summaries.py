@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..evidence.failure import Failure
-from ..evidence.ranges import Range
+from ..evidence.ranges import Range, flaw_in
 from ..report import Sample
 from .traits import Traits, magnitude, traits_of
 
@@ -68,8 +68,8 @@ class Summary:
 
     def add(self, position: int, sample: Any) -> None:
         for path, traits, extent in list(traits_of(sample)):
-            if extent is not None and not (-math.inf < extent[0] <= extent[1] < math.inf):
-                self.not_finite.setdefault((path, "NaN" if extent[0] != extent[0] else "infinity"), []).append(position)
+            if extent is not None and (flaw := flaw_in(extent)):
+                self.not_finite.setdefault((path, flaw), []).append(position)
                 extent = None
             self.seen.setdefault((path, traits, extent and magnitude(extent)), []).append(position)
             if extent is not None:
@@ -93,7 +93,7 @@ class Summary:
     def _count_label(self, path: str, label: int) -> None:
         if abs(label) >= _SMALL_LABEL:
             self.labels[path] = None
-        elif (
-            counts := self.labels[path] if path in self.labels else self.labels.setdefault(path, Counter())
-        ) is not None:
+        elif path not in self.labels:
+            self.labels[path] = Counter([label])
+        elif (counts := self.labels[path]) is not None:
             counts[label] += 1

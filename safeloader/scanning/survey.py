@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..evidence.ranges import Range
+from ..evidence.ranges import Range, spanning
 from ..fetching.slowest import KEPT
 from ..report import Report, Sample
 from .spread import Spread
@@ -50,8 +50,7 @@ class Column:
 
     def widen(self, extent: Range | None, labels: Counter[int] | None) -> None:
         if extent is not None:
-            low, high = self.extent or extent
-            self.extent = min(low, extent[0]), max(high, extent[1])
+            self.extent = spanning([self.extent or extent, extent])
         self.labels = None if labels is None or self.labels is None else self.labels + labels
 
 

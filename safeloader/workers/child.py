@@ -22,7 +22,7 @@ from ..fetching.fetcher import Host
 from ..fetching.messages import Failed
 from ..fetching.position import IDLE, INIT, ITER, NO_SAMPLE, SAMPLE, STAGE, TASK
 from ..options import Options
-from ..recovery.fetchers import make_fetcher
+from ..recovery.fetchers import fetcher_for
 from ..spawn.early import last_words
 from ..spawn.payload import unpack
 from . import heap, lifeline, lookout, stacking
@@ -143,7 +143,7 @@ class _Child:
         if failure is not None:
             return _Answering(lambda index, plan: failure)
         self._codec.keep_shared(value for _, value in inventory({"dataset": dataset}))
-        make = self._cargo.fetcher or make_fetcher
+        make = self._cargo.fetcher or fetcher_for(self._cargo.options, stream is not None)
         forewarn = functools.partial(_send_last_failure, self._launch.channel, self._codec)
         host = Host(self._slots, self._codec, self._inherited, forewarn)
         return _Answering(make(dataset, stream, collate_fn, batched, drop_last, self._cargo.options, host).fetch)
