@@ -66,8 +66,11 @@ def private_memory(pid: int) -> int | None:
 
 
 def cpu_seconds(pid: int) -> float | None:
+    """Of another process."""
     with contextlib.suppress(Exception):
-        return float(sum(psutil.Process(pid).cpu_times()[:2])) or None  # Wine gives 0 for any other process
+        before, theirs, after = (psutil.Process(asked).cpu_times()[:2] for asked in (None, pid, None))
+        if sys.platform != "win32" or theirs not in (before, after):  # Wine answers with the caller's own
+            return float(sum(theirs))
     return None
 
 

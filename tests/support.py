@@ -1,5 +1,6 @@
 """What the tests share. Spawned workers import it, so datasets live at the top level."""
 
+import ctypes
 import gc
 import inspect
 import json
@@ -21,6 +22,7 @@ from safeloader import SafeLoader, SafeLoaderWarning, report_of
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"
+UNDER_WINE = WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 START_METHODS = multiprocessing.get_all_start_methods()
 QUICKEST = "fork" if "fork" in START_METHODS else "spawn"
 PATIENCE = 5 if WINDOWS else 1

@@ -5,10 +5,10 @@ import re
 import threading
 import time
 
-import psutil
 import pytest
 from support import (
     PATIENCE,
+    UNDER_WINE,
     WINDOWS,
     Acting,
     codes,
@@ -48,12 +48,11 @@ def warmed_up(loader):
 
 @pytest.mark.parametrize(("act", "state"), [(hang, "blocked"), (spin, "computing"), (hold_the_gil, "computing")])
 def test_timeout_names_the_sample_the_line_and_the_state(act, state):
-    iterator = warmed_up(SafeLoader(Acting(8, {5: act}), 2, timeout=1.5, **workers(1)))
-    has_cpu_times = any(psutil.Process(iterator._workers[0].pid).cpu_times()) or not WINDOWS  # Wine has none
-    error, report = failure_of(iterator, SafeLoaderError)
+    loader = SafeLoader(Acting(8, {5: act}), 2, timeout=1.5, **workers(1))
+    error, report = failure_of(warmed_up(loader), SafeLoaderError)
     assert str(error).startswith("DataLoader timed out after 1.5 seconds")
     assert (report.kind, report.indices) == ("stall", (5,)) and f"in {act.__name__}" in str(report)
-    assert re.findall("blocked|computing", str(report)) == [state] * has_cpu_times
+    assert re.findall("blocked|computing", str(report)) == ([] if UNDER_WINE else [state])  # Wine cannot tell
 
 
 def test_a_stall_warns_once_and_loading_goes_on(tmp_path):
