@@ -87,9 +87,8 @@ class Throwaway:
     def report(self) -> Report | None:
         """Waits for the verdict."""
         if not self.ends_within(_LONGEST_SILENT_WAIT):
-            print(
-                f"[safeloader] {self._notice}", file=sys.stderr, flush=True
-            )  # all that is seen, should a scheduler end the job now
+            # It is all that is seen if a scheduler ends the job now.
+            print(f"[safeloader] {self._notice}", file=sys.stderr, flush=True)
             self.ends_within(float("inf"))
         return self._report
 
