@@ -229,11 +229,16 @@ def test_a_kill_that_does_not_repeat_blames_no_sample_and_is_not_out_of_memory(t
 
 
 @posix_only
-def test_out_of_memory_is_said_on_the_kernels_count(tmp_path, monkeypatch):
-    (tmp_path / "memory.events").write_text("oom 0\noom_kill 0\n")
+@pytest.mark.parametrize(
+    ("name", "counters"),
+    [("memory.events", "oom {0}\noom_kill {0}\n"), ("memory.oom_control", "oom_kill_disable 0\noom_kill {0}\n")],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_out_of_memory_is_said_on_the_kernels_count(tmp_path, monkeypatch, name, counters):
+    (tmp_path / name).write_text(counters.format(0))
     monkeypatch.setattr(machine, "_cgroup_folders", lambda: (tmp_path,))
     iterator = iter(SafeLoader(Acting(2, {0: hang}), replay=False, **workers(1)))
-    (tmp_path / "memory.events").write_text("oom 1\noom_kill 1\n")
+    (tmp_path / name).write_text(counters.format(1))
     iterator._workers[0].kill()
     assert "out-of-memory" in codes(failure_of(iterator, SafeLoaderError)[1])
 
