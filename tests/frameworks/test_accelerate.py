@@ -43,4 +43,8 @@ if __name__ == "__main__":
     import sys
 
     batches = prepared("protect", on_error=sys.argv[1], log="log.jsonl")
-    print(f"gathered {sum(len(Accelerator(cpu=True).gather_for_metrics(indices)) for _, indices in batches)}\n", end="")
+    accelerator = Accelerator(cpu=True)
+    try:
+        print(f"gathered {sum(len(accelerator.gather_for_metrics(indices)) for _, indices in batches)}\n", end="")
+    finally:
+        accelerator.end_training()  # joins gloo's threads: one that wants the GIL while Python exits hangs or aborts it
