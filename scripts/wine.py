@@ -38,8 +38,8 @@ def wine_variables(home: Path) -> dict[str, str]:
         "WINEARCH": "win64",
         "WINEDEBUG": "-all",
         "WINEPATH": f"{windows_path(home)};{windows_path(home / 'Library' / 'bin')}",
-        # No downloads, menus or crash dialogs. Microsoft's own runtimes: NumPy 2 needs more than Wine's has,
-        # and with a mix of the two, any error that torch raises from C++ corrupts the heap.
+        # No downloads, menus or crash dialogs. Microsoft's own runtimes: NumPy 2 needs more than Wine 8's
+        # ucrtbase has, and with its msvcp140 the errors that torch raises from C++ corrupt the heap.
         "WINEDLLOVERRIDES": f"mscoree=;mshtml=;winemenubuilder.exe=;winedbg.exe=;{RUNTIMES}=n,b",
         "KMP_AFFINITY": "disabled",  # OpenMP's affinity code calls a function that Wine 8 lacks
         "PYTHONPATH": windows_path(ROOT),

@@ -249,6 +249,20 @@ def test_the_command(tmp_path):
     assert "<h2>Fields" in (tmp_path / "scan.html").read_text()
 
 
+def test_a_dataset_that_exits_does_not_pass_for_clean(tmp_path):
+    source = """
+        import sys
+        class Rows:
+            def __len__(self):
+                return 10
+            def __getitem__(self, index):
+                return sys.exit() if index == 4 else index
+    """
+    target = f"{write_script(tmp_path, source)}:Rows"
+    status, output = run_python(tmp_path, "-m", "safeloader", "scan", target, "--num-workers", "0")
+    assert status == 1 and "ended by SystemExit at train.py:6. With workers" in output
+
+
 @needs_torchrun
 def test_two_ranks_give_the_report_that_one_process_gives(tmp_path):
     command = ["-m", "safeloader", "scan", f"{write_script(tmp_path, TARGET)}:faulty", "--json"]

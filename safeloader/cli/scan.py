@@ -12,9 +12,10 @@ import torch
 from ..delivery.announcer import current_rank
 from ..errors import report_of
 from ..report import Report, html
+from ..report.sanitize import clean
 from ..scanning import scan
 from . import target
-from .usage import UsageError, print_report, stdout_kept_for_the_report
+from .usage import UsageError, one_line, print_report, stdout_kept_for_the_report
 
 _INTERRUPTED = 130
 
@@ -58,6 +59,9 @@ def _scan(subject: object, options: argparse.Namespace) -> Report:
     settings = {name: getattr(options, name) for name in ("num_workers", "limit", "seed", "repeats", "sample_timeout")}
     try:
         return scan(subject, **settings)
+    except SystemExit as error:  # its own status may be 0, which would pass for a clean scan
+        advice = "With workers it goes on past that, and names the sample." if options.num_workers == 0 else ""
+        raise SystemExit(f"safeloader scan: ended by {clean(one_line(error), 600)}. {advice}".strip()) from None
     except Exception as error:
         if (report := report_of(error)) is not None:
             return report

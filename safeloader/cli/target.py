@@ -6,17 +6,14 @@ import importlib
 import multiprocessing.spawn
 import os
 import sys
-import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..evidence.exceptions import message_of
-from ..evidence.user_code import is_user_file, place
 from ..subjects import is_dataset
-from .usage import UsageError
+from .usage import UsageError, one_line
 
 HELP = "FILE.py:NAME or module:NAME: a dataset, a loader, or a function that returns one"
 
@@ -35,7 +32,7 @@ def load(target: str) -> Any:
         try:
             value = value()
         except (Exception, SystemExit) as error:
-            raise UsageError(f"calling {name}() failed: {_one_line(error)}") from error
+            raise UsageError(f"calling {name}() failed: {one_line(error)}") from error
     if not _is_usable(value):
         raise UsageError(f"{name} gives {type(value).__name__}, which is no dataset or DataLoader")
     _refuse_if_empty(name, value.dataset if isinstance(value, DataLoader) else value)
@@ -51,7 +48,7 @@ def _refuse_if_empty(name: str, dataset: Any) -> None:
         try:
             length = len(dataset)
         except Exception as error:
-            raise UsageError(f"len({name}) failed: {_one_line(error)}") from error
+            raise UsageError(f"len({name}) failed: {one_line(error)}") from error
         if not length:
             raise UsageError(f"{name} is empty")
 
@@ -65,7 +62,7 @@ def _import(source: str) -> ModuleType:
     try:
         return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"importing {source} failed: {_one_line(error)}") from error
+        raise UsageError(f"importing {source} failed: {one_line(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -80,9 +77,3 @@ def _import_file(path: Path) -> ModuleType:
     # As a spawned worker runs a script: without its guarded block, and so that workers find its classes.
     multiprocessing.spawn.import_main_path(str(path))
     return sys.modules["__main__"]
-
-
-def _one_line(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
-    where = f" at {place(frames[-1].filename, frames[-1].lineno)}" if frames else ""
-    return f"{type(error).__name__}{where}: {' '.join(message_of(error).split())}"

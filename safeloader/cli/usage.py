@@ -6,8 +6,11 @@ import contextlib
 import json
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 
+from ..evidence.exceptions import message_of
+from ..evidence.user_code import is_user_file, place
 from ..report import Report
 
 
@@ -33,3 +36,9 @@ def print_report(report: Report, as_json: bool) -> int:
     """Returns the exit status."""
     print(json.dumps(report.to_dict()) if as_json else report)
     return 0 if report.ok else 1
+
+
+def one_line(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
+    where = f" at {place(frames[-1].filename, frames[-1].lineno)}" if frames else ""
+    return f"{type(error).__name__}{where}: {' '.join(message_of(error).split())}".removesuffix(": ")
