@@ -1,5 +1,6 @@
 """What cannot be sent to a spawned worker is named before any worker exists."""
 
+import dataclasses
 import functools
 import multiprocessing
 import sqlite3
@@ -172,14 +173,28 @@ def test_cloudpickle_sends_local_classes_both_ways_and_leaves_ours_alone():
         SafeLoader(Items(2, make=make), collate_fn=lambda x: x, pickler="cloudpickle", replay=False, **SPAWN)
     )
     assert type(next(iterator)[0]) is Point and Point.made == 0 and Point.__init__ is method
-    assert failure_of(iterator, Refused)[1].indices == (1,)
+    _, report = failure_of(iterator, Refused)
+    assert report.indices == (1,) and "test_spawn_pickling.py:" in str(report) and "raise Refused" in str(report)
 
 
 def test_cloudpickle_still_reports_an_open_file(tmp_path):
     (tmp_path / "file").write_text("text")
+
+    @dataclasses.dataclass
+    class Healthy:
+        size: int = 2
+
     with open(tmp_path / "file") as file:
-        report = report_for(holding(read=lambda: file), pickler="cloudpickle", **SPAWN)
+        report = report_for(holding(read=lambda: file, config=Healthy()), pickler="cloudpickle", **SPAWN)
     assert faults(report) == {"dataset.read.__closure__[0].cell_contents": "unpicklable-file"}
+
+
+LOCK = threading.Lock()
+
+
+def test_a_global_that_cloudpickle_would_take_along_has_its_own_fix():
+    found = finding(report_for(holding(step=lambda: LOCK), pickler="cloudpickle", **SPAWN), "unpicklable-lock")
+    assert found.field == "dataset.step.__globals__['LOCK']" and "import them" in found.help
 
 
 def test_it_warns_when_the_workers_will_not_fit(monkeypatch):

@@ -11,7 +11,14 @@ from ..job import Job
 from ..report import Finding, Report, Where, words
 from .code import brief
 
-_LAZILY = "keep only its path in __init__, and open it on first use in __getitem__, so that each worker has its own"
+_LAZILY = (
+    "keep only its path in __init__, and open it on first use in __getitem__, so that each worker has its own; "
+    "if the main process uses it too, leave it out in __getstate__"
+)
+_FOR_A_GLOBAL = (
+    "cloudpickle sends the globals that this code uses along with it: "
+    "move both to a .py file, and import them from there"
+)
 _MOST_FINDINGS = 200
 
 # For each kind: what it is, and the fix.
@@ -84,7 +91,8 @@ def what_it_is(fault: Unpicklable) -> str:
 
 def finding_for(fault: Unpicklable, severity: str = "error") -> Finding:
     code = fault.kind if fault.kind in _UNLOADABLE else f"unpicklable-{fault.kind}"
-    return Finding(code, severity, what_it_is(fault), fault.field, help=_KINDS[fault.kind][1].format(**fault._asdict()))
+    advice = _FOR_A_GLOBAL if ".__globals__[" in fault.field else _KINDS[fault.kind][1].format(**fault._asdict())
+    return Finding(code, severity, what_it_is(fault), fault.field, help=advice)
 
 
 def diagnose(

@@ -12,7 +12,6 @@ import gc
 import io
 import pickle
 import socket
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from multiprocessing import connection, context, heap, synchronize
 from types import FunctionType
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..evidence.unpicklable import standard_reducers
+from . import by_value
 from .main_module import why_a_worker_lacks
 
 _INHERITED = (synchronize.SemLock, connection._ConnectionBase, heap.Arena, socket.socket)
@@ -119,13 +119,7 @@ def _by_value_pickler() -> Any:
 
 
 def reducers_for(pickler: str) -> dict[type, Any]:
-    if pickler == "pickle":
-        return standard_reducers()
-    import cloudpickle
-
-    reducers = dict(ChainMap(standard_reducers(), cloudpickle.Pickler.dispatch_table))
-    del reducers[io.TextIOWrapper]  # it would turn an open file into a StringIO without a word
-    return reducers
+    return standard_reducers() if pickler == "pickle" else by_value.reducers() | standard_reducers()
 
 
 def pack(cargo: Any, pickler: str, numbered: Sequence[Any] | None = None) -> Payload:

@@ -7,11 +7,10 @@ import os
 from collections.abc import Callable
 from itertools import islice
 from multiprocessing import synchronize
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..evidence.unpicklable import Unpicklable, find_unpicklable
-from . import payload
+from . import by_value, payload
 from .main_module import why_a_worker_lacks
 
 _MOST_TRIED = 2000
@@ -63,25 +62,7 @@ def _search(roots: dict[str, Any], *rules: Any) -> list[Unpicklable]:
 def _search_with_objects(
     roots: dict[str, Any], pickler: str, is_exempt: Callable[[Any], bool], refuse: Callable[[Any], str | None]
 ) -> list[tuple[Unpicklable, dict[int, Any]]]:
-    by_value = _contents_sent_by_value if pickler == "cloudpickle" else None
+    contents_of = by_value.contents_of if pickler == "cloudpickle" else None
     with contextlib.suppress(payload.NeedsARealProcess), payload.as_if_starting(), payload.collector_paused():
-        return find_unpicklable(roots, payload.reducers_for(pickler), is_exempt, refuse, by_value)
+        return find_unpicklable(roots, payload.reducers_for(pickler), is_exempt, refuse, contents_of)
     return []
-
-
-def _contents_sent_by_value(definition: Any) -> list[tuple[str, Any]]:
-    """What cloudpickle takes along with a class or function that cannot be imported."""
-    if isinstance(definition, type):
-        return [
-            (f".{name}", part)
-            for name, part in vars(definition).items()
-            if name not in ("__dict__", "__weakref__", "_abc_impl")
-        ]
-    if not isinstance(definition, FunctionType):
-        return []
-    module = definition.__globals__
-    parts = [(f".__globals__[{name!r}]", module[name]) for name in definition.__code__.co_names if name in module]
-    for number, cell in enumerate(definition.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # an empty cell
-            parts.append((f".__closure__[{number}].cell_contents", cell.cell_contents))
-    return [*parts, (".__defaults__", definition.__defaults__)]
