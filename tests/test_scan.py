@@ -251,16 +251,15 @@ def test_the_command(tmp_path):
 
 def test_a_dataset_that_exits_does_not_pass_for_clean(tmp_path):
     source = """
-        import sys
         class Rows:
             def __len__(self):
                 return 10
             def __getitem__(self, index):
-                return sys.exit() if index == 4 else index
+                return exit() if index == 4 else index
     """
     target = f"{write_script(tmp_path, source)}:Rows"
     status, output = run_python(tmp_path, "-m", "safeloader", "scan", target, "--num-workers", "0")
-    assert status == 1 and "ended by SystemExit at train.py:6. With workers" in output
+    assert status == 1 and "ended by SystemExit at train.py:5. With workers" in output
 
 
 @needs_torchrun

@@ -41,4 +41,5 @@ def print_report(report: Report, as_json: bool) -> int:
 def one_line(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
     where = f" at {place(frames[-1].filename, frames[-1].lineno)}" if frames else ""
-    return f"{type(error).__name__}{where}: {' '.join(message_of(error).split())}".removesuffix(": ")
+    message = "" if isinstance(error, SystemExit) and error.code is None else " ".join(message_of(error).split())
+    return f"{type(error).__name__}{where}: {message}".removesuffix(": ")
