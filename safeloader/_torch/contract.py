@@ -34,7 +34,7 @@ NAMES = (
     "torch:UntypedStorage._new_shared",
     "torch:UntypedStorage._cdata",
 )
-WORKER_ARGUMENTS = ("index_queue", "data_queue", "done_event", "base_seed", "init_fn", "worker_id")
+WORKER_ARGUMENTS = ("index_queue", "data_queue", "done_event", "base_seed", "init_fn", "worker_id", "num_workers")
 
 
 @functools.cache

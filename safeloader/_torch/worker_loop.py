@@ -17,10 +17,10 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
     @classmethod
-    def split(cls, loop: Callable[..., None], args: tuple[Any, ...]) -> tuple[Call, int]:
-        """Also returns the base seed."""
+    def split(cls, loop: Callable[..., None], args: tuple[Any, ...], num_workers: int) -> tuple[Call, int]:
+        """Also returns the base seed. `num_workers` is what `get_worker_info` will say."""
         arguments = dict(inspect.signature(_utils.worker._worker_loop).bind(*args).arguments)
-        seed = arguments["base_seed"]
+        seed, arguments["num_workers"] = arguments["base_seed"], num_workers
         arguments.update(dict.fromkeys(("index_queue", "data_queue", "done_event", "worker_id", "base_seed")))
         return cls(loop, arguments), seed
 

@@ -31,7 +31,8 @@ def rehearse(dataset_or_loader: Any) -> Report:
         raise SafeLoaderError(f"check_spawn does not support torch {torch.__version__}")
     loader = _trial_loader(original)
     options = original.options._replace(log=False, check_spawn=None, on_error="raise")
-    job = Job.of(loader, options)._replace(is_rehearsal=True)
+    # Only the first worker is started, but a stream may divide its shards by the real number.
+    job = Job.of(loader, options)._replace(is_rehearsal=True, num_workers=original.num_workers or 1)
     supervisor = Supervisor(job, History())
     try:
         with _start_method_left_open(), contextlib.closing(supervisor):

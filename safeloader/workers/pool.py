@@ -59,7 +59,7 @@ class Pool:
 
     def add_worker(self, loop: Any, args: tuple[Any, ...]) -> None:
         if self._shipment is None:
-            self._call, self._seed = Call.split(loop, args)
+            self._call, self._seed = Call.split(loop, args, self._job.num_workers)
             self._shipment = self._prepare(self._job.options, is_first=True)
         worker = self._launch(len(self.workers), self._seed, self._shipment)
         self.workers.append(worker)
