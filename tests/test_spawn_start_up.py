@@ -160,19 +160,29 @@ def test_an_object_that_fails_to_load(make, says):
 
 
 INTERACTIVE = """
+import functools
 from safeloader import SafeLoader, report_of
 class Squares:
     __len__ = lambda self: 3
-    def __getitem__(self, index): return Squares(), index * index
+    @functools.cached_property
+    def other(self): return Squares()
+    def __getitem__(self, index): return self.other, square(index)
+POWER = 1
+def prepare(worker_id):
+    global POWER
+    POWER = 2
+@functools.lru_cache(None)
+def square(n): return n**POWER if n >= 0 else square(-n)
 def load(**options):
-    return list(SafeLoader(Squares(), num_workers=1, multiprocessing_context="spawn", collate_fn=list, **options))
+    options.update(collate_fn=list, worker_init_fn=prepare)
+    return list(SafeLoader(Squares(), num_workers=1, multiprocessing_context="spawn", **options))
 try:
     load()
 except RuntimeError as error:
     print([finding.code for finding in report_of(error).findings])
 print([(type(batch[0][0]) is Squares, batch[0][1]) for batch in load(pickler="cloudpickle")])
 """
-INTERACTIVE_OUTPUT = "['interactive-definition', 'cloudpickle-works']\n[(True, 0), (True, 1), (True, 4)]\n"
+INTERACTIVE_OUTPUT = f"{['interactive-definition'] * 2 + ['cloudpickle-works']}\n[(True, 0), (True, 1), (True, 4)]\n"
 
 
 @pytest.mark.wine
@@ -206,6 +216,16 @@ def test_check_spawn_gives_sizes_and_changes_nothing():
     assert not dataset.table.is_shared() and torch.get_rng_state().equal(before[0]) and random.getstate() == before[1]
 
 
+class Shards(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        assert torch.utils.data.get_worker_info().num_workers == 3
+        yield 1
+
+
+def test_check_spawn_tells_its_one_worker_the_loaders_number():
+    assert (report := check_spawn(SafeLoader(Shards(), num_workers=3))).ok, str(report)
+
+
 def test_check_spawn_returns_a_fault_and_refuses_what_is_no_dataset():
     report = check_spawn(Items(4, make=lambda index: index))
     assert not report.ok and "unpicklable-lambda" in codes(report)
@@ -219,6 +239,13 @@ TARGETS = """
         __len__ = lambda self: 3
         def __getitem__(self, index): return index * index
     print("noise")
+    POWER = None
+    class Powers(Squares):
+        def __getitem__(self, index): return index**POWER
+    def configured():
+        global POWER
+        POWER = 2
+        return Powers()
     good, empty, number = Squares(), [], 3
     def bad():
         return torch.utils.data.DataLoader(good, collate_fn=lambda batch: batch)
@@ -232,6 +259,7 @@ TARGETS = """
     [
         ("{folder}/my-data.py:good", 0, "this will start"),
         ("my-data:bad", 1, "collate_fn is a lambda"),
+        ("my-data.py:configured", 1, "POWER is None in the worker, but 2"),
         ("my-data.py:empty", 2, "empty is empty"),
         ("my-data.py:number", 2, "no dataset"),
         ("my-data.py:absent", 2, "has no absent"),

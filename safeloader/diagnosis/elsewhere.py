@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import re
-import sys
 
 from ..evidence.failure import LOADING, Failure
-from ..evidence.frames import global_text
 from ..evidence.handles import Handle, handles_used_by
-from ..evidence.user_code import place
 from ..report import Finding
-from ..spawn.main_module import script_path
 from .case import Case, Verdict
 from .code import brief
 from .replay import Replay
@@ -18,7 +14,7 @@ from .replay import Replay
 _OPEN_IN_THE_WORKER = "open it in each worker instead: on first use in __getitem__, or in worker_init_fn"
 
 
-def _what_failed(failure: Failure, case: Case) -> str:
+def what_failed(failure: Failure, case: Case) -> str:
     subject = case.name(failure.raised) if failure.raised else failure.stage
     return f"{subject} raised {failure.error.type}"
 
@@ -40,7 +36,7 @@ def inherited_handle(failure: Failure, case: Case, again: Replay) -> Verdict | N
         return None
     if failure.shared_files:
         summary = f"forked workers share the open file {failure.shared_files[0]} and move each other's offset"
-        message = f"{_what_failed(failure, case)}, but all is well when its worker has the file to itself"
+        message = f"{what_failed(failure, case)}, but all is well when its worker has the file to itself"
         found = [
             Finding("inherited-handle", "error", message, field, help=_OPEN_IN_THE_WORKER)
             for field in failure.shared_files
@@ -56,7 +52,7 @@ def inherited_handle(failure: Failure, case: Case, again: Replay) -> Verdict | N
     found = [
         Finding("inherited-handle", "error", message, handle.field, help=_OPEN_IN_THE_WORKER) for handle in suspects[:3]
     ]
-    summary = f"{_what_failed(failure, case)}, perhaps because forked workers share {suspects[0].field}"
+    summary = f"{what_failed(failure, case)}, perhaps because forked workers share {suspects[0].field}"
     return Verdict("sample", summary, found)
 
 
@@ -85,34 +81,6 @@ def index_out_of_range(failure: Failure, case: Case, again: Replay) -> Verdict |
         Finding(
             "len-too-large", "error", message, table if table.startswith("dataset") else overrun.dataset, help=advice
         ),
-    )
-
-
-def global_set_under_the_guard(failure: Failure, case: Case, again: Replay) -> Verdict | None:
-    if not case.job.pickles or again.verdict == "reproduced":
-        return None
-    findings = []
-    for seen in failure.globals:
-        module = sys.modules.get(seen.module)
-        here = global_text(seen.expression, vars(module)) if module else None
-        name = seen.expression.partition(".")[0]
-        is_undefined = seen.text is None and failure.error.type == "NameError" and repr(name) in failure.error.message
-        differs = seen.text is not None and again.verdict == "not-reproduced"
-        if here is not None and here != seen.text and (is_undefined or differs):
-            field = here.partition(" = ")[0] if here.startswith(f"{name}.") else name
-            there, here = (seen.text or "undefined").removeprefix(f"{field} = "), here.removeprefix(f"{field} = ")
-            message = f"the global {field} is {there} in the worker, but {here} in the main process"
-            findings.append(Finding("global-not-in-worker", "error", message, field, help=_why_globals_differ()))
-    unique = list({finding.field: finding for finding in findings}.values())
-    return Verdict("sample", unique[0].message, unique[:3]) if unique else None
-
-
-def _why_globals_differ() -> str:
-    path = script_path()
-    script = place(path, 0).removesuffix(":0") if path else "the modules"
-    return (
-        f"a spawned worker imports {script} afresh, and never runs the code under `if __name__ == '__main__':`. "
-        "Store the value on the dataset, or set it at the top level or in worker_init_fn"
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..evidence.failure import Failure
 from ..report import Finding, Report, Sample, words
 from ..report.sanitize import clean_lines
-from . import collation, elsewhere, loading, resources, transfer
+from . import collation, elsewhere, guarded_globals, loading, resources, transfer
 from .case import Case, Verdict
 from .code import brief, frame_findings
 from .replay import NOT_RUN, Replay, replay
@@ -18,7 +18,7 @@ from .replay_notes import replay_finding
 _RULES = (
     resources.shortage,
     elsewhere.cuda_after_fork,
-    elsewhere.global_set_under_the_guard,
+    guarded_globals.set_under_the_guard,
     elsewhere.inherited_handle,
     elsewhere.index_out_of_range,
     elsewhere.outside_any_batch,

@@ -13,7 +13,8 @@ from ..report.indices import plain_index
 from . import exceptions
 from .deadline import Overdue
 from .files import files_among
-from .frames import Frame, Global, describe_frames, globals_read, live_frames, telling_frames
+from .frames import Frame, describe_frames, live_frames, telling_frames
+from .global_values import Global, globals_read
 from .misfit import Misfit, Record
 from .origin import locate
 from .overrun import Overrun
@@ -37,6 +38,7 @@ class Failure:
     error: Error
     live: BaseException | None  # in the process that raised it
     packed: exceptions.PackedException | None = None  # in any other
+    may_be_flaky: bool = False  # an error from storage or the network
     frames: tuple[Frame, ...] = ()
     globals: tuple[Global, ...] = ()
     files: tuple[File, ...] = ()
@@ -63,6 +65,7 @@ class Failure:
         """What any exception shows by itself."""
         secrets = Secrets()
         failure = cls(stage, Site(type(error).__name__), Error(type(error).__name__, "", ""), error)
+        failure.may_be_flaky = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
         with failure.gathering():
             frames = telling_frames(live_frames(error))
             for frame, _ in frames[-10:]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
 import re
 import sys
 import traceback
 from collections.abc import Iterator
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from ..report.sanitize import clean
@@ -32,14 +31,6 @@ class Frame(NamedTuple):
     place: str
     source: str
     values: tuple[tuple[str, Value], ...]
-
-
-class Global(NamedTuple):
-    """A module-level value that the failing code reads. `text` is None if it does not exist."""
-
-    module: str
-    expression: str
-    text: str | None
 
 
 def live_frames(error: BaseException) -> list[LiveFrame]:
@@ -119,43 +110,6 @@ def _item(value: Any, key: Any) -> Any:
     if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
         return value[key]
     return MISSING
-
-
-def globals_read(frames: list[LiveFrame]) -> tuple[Global, ...]:
-    found = {}
-    for frame, _ in frames[-2 * _MOST_FRAMES :]:
-        module = str(frame.f_globals.get("__name__")).replace("__mp_main__", "__main__")
-        for expression in _global_expressions(frame.f_code):
-            if expression.partition(".")[0] not in frame.f_builtins:
-                found[module, expression] = Global(module, expression, global_text(expression, frame.f_globals))
-    return tuple(found.values())[:60]
-
-
-def global_text(expression: str, namespace: dict[str, Any]) -> str | None:
-    """Describes the stored data that the expression reaches; code and modules are all alike."""
-    reached, value = look_up(expression, namespace)
-    if value is MISSING:
-        return None
-    if isinstance(value, ModuleType) or callable(value):
-        return "defined"
-    text = describe(value, reached).text
-    return text if reached == expression.partition(".")[0] else f"{reached} = {text}"
-
-
-@functools.lru_cache(maxsize=256)
-def _global_expressions(code: CodeType) -> tuple[str, ...]:
-    import dis
-
-    expressions, following = [], False
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            expressions.append(instruction.argval)
-            following = True
-        elif following and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            expressions[-1] += f".{instruction.argval}"
-        else:
-            following = False
-    return tuple(dict.fromkeys(expressions))
 
 
 def _describe_line(where: str, entries: list[LiveFrame], secrets: Secrets) -> Frame:
