@@ -81,3 +81,4 @@ if __name__ == "__main__":
     loader = SafeLoader(Rows(), 4, **chosen) if sys.argv[1] == "swap" else protect(DataLoader(Rows(), 4), **chosen)
     trainer(devices=2, strategy="ddp").fit(model := Model(), loader)
     print(f"trained on {len(model.seen['fit'])}\n", end="")
+    torch.distributed.destroy_process_group()  # Lightning does this only for NCCL, and gloo's threads can hang the exit
