@@ -38,6 +38,9 @@ class Cases:
     def item(self):
         return 2 * CONFIG["crop"]["size"]
 
+    def key(self):
+        return CONFIG["seed"]
+
     def class_attribute(self):
         return 2 * self.factor
 
@@ -56,7 +59,8 @@ class Cases:
 
 @pytest.fixture(autouse=True)
 def set_in_this_process_alone(monkeypatch, tmp_path):
-    for name, value in {"SCALE": 3, "CLASSES": 10, "FOLDER": str(tmp_path), "CONFIG": {"crop": {"size": 4}}}.items():
+    config = {"crop": {"size": 4}, "seed": 1}
+    for name, value in {"SCALE": 3, "CLASSES": 10, "FOLDER": str(tmp_path), "CONFIG": config}.items():
         monkeypatch.setitem(globals(), name, value)
     monkeypatch.setattr(Cases, "factor", 5)
 
@@ -72,9 +76,12 @@ def test_a_global_is_blamed_only_where_it_can_explain_the_failure():
         "too_small": "CLASSES",
         "folder": "FOLDER",
         "item": "CONFIG['crop']['size']",
+        "key": "CONFIG['seed']",
         "class_attribute": "Cases.factor",
     }
-    for name, report in reports_on([*fields, "counter", "cache", "flaky_storage"]).items():
+    reports = reports_on([*fields, "counter", "cache", "flaky_storage"])
+    assert "CONFIG['seed'] is undefined in the worker, but 1" in reports["key"].summary
+    for name, report in reports.items():
         assert f"{name}' raised" in report.summary
         if name in fields:
             first = report.findings[0]

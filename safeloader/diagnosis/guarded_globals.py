@@ -23,11 +23,12 @@ def set_under_the_guard(failure: Failure, case: Case, again: Replay) -> Verdict 
     # Those that the error itself points at come first.
     for there in sorted(failure.globals, key=lambda seen: not _is_missed(seen, failure)):
         here = there.in_this_process()
-        if here.value is None or (there.value is not None and there.value.text == here.value.text):
-            continue
+        if here.value is None or len(here.field) < len(there.field):
+            continue  # it is the main process that lacks it
+        text = _in_the_worker(there, here.field)
         is_fine_here = again.verdict == "not-reproduced"
-        if _is_missed(there, failure) or (is_fine_here and _may_explain(there, here.value, failure)):
-            text = there.value.text if there.value else "undefined"
+        matters = _is_missed(there, failure) or (is_fine_here and _may_explain(there, here.value, failure))
+        if matters and text != here.value.text:
             message = f"the global {here.field} is {text} in the worker, but {here.value.text} in the main process"
             findings.setdefault(here.field, Finding("global-not-in-worker", "error", message, here.field, help=_why()))
     if not findings:
@@ -37,6 +38,12 @@ def set_under_the_guard(failure: Failure, case: Case, again: Replay) -> Verdict 
     kind = "startup" if failure.stage == "worker_init_fn" else "sample"
     summary = f"{what_failed(failure, case)}, {because} {first.message}"
     return Verdict(kind, summary, [dataclasses.replace(first, message=summary), *others[:2]])
+
+
+def _in_the_worker(there: Global, field: str) -> str:
+    if there.value is None or (there.field != field and there.value.family != "none"):
+        return "undefined"
+    return there.value.text
 
 
 def _is_missed(there: Global, failure: Failure) -> bool:

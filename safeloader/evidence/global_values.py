@@ -61,7 +61,7 @@ def _class_attributes(frame: FrameType) -> Iterator[Global]:
     for cls in filter(is_user_class, type(instance).__mro__):
         for name in sorted(names & vars(cls).keys()):
             names.remove(name)
-            if cls.__qualname__ == cls.__name__:
+            if cls.__qualname__ == cls.__name__ and not callable(vars(cls)[name]):
                 yield _read(cls.__module__, f"{cls.__name__}.{name}", {cls.__name__: cls})
 
 
