@@ -84,6 +84,19 @@ def test_a_class_under_the_guard_is_found_before_starting(tmp_path):
     assert (found["code"], found["field"]) == ("guarded-definition", "dataset.make")
 
 
+def test_cloudpickle_is_not_recommended_where_it_would_fail_on_the_scripts_own_code(tmp_path):
+    body = """
+    import threading
+    LOCK = threading.Lock()
+    def read(index):
+        with LOCK:
+            return index
+    if __name__ == "__main__":
+        train(Items(4, make=read), collate_fn=lambda batch: batch)
+    """
+    assert [found["code"] for found in only_report(tmp_path, body)[0]["findings"]] == ["unpicklable-lambda"]
+
+
 def test_a_class_that_only_the_child_shows_to_be_missing(tmp_path):
     body = """
     def main():

@@ -22,11 +22,17 @@ class Faults(NamedTuple):
 
 
 def faults_in(roots: dict[str, Any], pickler: str) -> Faults:
-    refuse = why_a_worker_lacks if pickler == "pickle" else lambda definition: None
+    definitions = []  # those that pickle names, of which cloudpickle would send the script's own by value
+
+    def refuse(definition: Any) -> str | None:
+        definitions.append(definition)
+        return why_a_worker_lacks(definition) if pickler == "pickle" else None
+
     found = _search_with_objects(roots, pickler, payload.is_set_aside, refuse)
     # The search has shown that everything else pickles, and a large dataset is slow to pickle again.
     objects = [list(islice(objects.values(), _MOST_TRIED)) for _, objects in found]
-    return Faults([fault for fault, _ in found], pickler == "pickle" and bool(found) and cloudpickle_takes(objects))
+    would_do = pickler == "pickle" and bool(found) and cloudpickle_takes([objects, definitions])
+    return Faults([fault for fault, _ in found], would_do)
 
 
 def holders_of(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[Unpicklable]:
