@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Items, codes, failure_of, finding, needs_fork, report_for, workers
+from support import Items, codes, failure_of, finding, hang, needs_fork, report_for, segfault, workers
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
-from safeloader import SafeLoader
+from safeloader import SafeLoader, report_of
+from safeloader.evidence import deadline
 
 
 class Arrays:
@@ -300,3 +301,30 @@ def test_a_len_that_is_too_large_for_a_column():
 
 def test_every_invalid_sample_of_the_batch_is_named():
     assert report_for(Items(8), batch_size=8, validate=lambda sample: sample % 4 != 1).indices == (1, 5)
+
+
+class OnADeadMount:
+    def __init__(self, act):
+        self.act = act
+
+    def __fspath__(self):
+        return self.act()
+
+
+def refuse_the_third(index, act):
+    path = OnADeadMount(act)
+    if index == 2 and path:
+        raise LookupError("no label")
+    return index
+
+
+@needs_fork
+@pytest.mark.parametrize(("act", "says"), [(segfault, "SIGSEGV"), (hang, "took too long")])
+def test_a_crash_or_hang_while_gathering_evidence_does_not_hide_the_error(monkeypatch, act, says):
+    monkeypatch.setattr(deadline, "_SECONDS", 0.5)
+    iterator = iter(SafeLoader(Items(8, make=lambda index: refuse_the_third(index, act)), 4, **workers(1, "fork")))
+    with pytest.raises(LookupError, match="no label") as caught:
+        next(iterator)
+    report = report_of(caught.value)
+    assert report.indices == (2,) and says in finding(report, "diagnosis-incomplete").message
+    assert next(iterator).tolist() == [4, 5, 6, 7]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..report import Error, File, Sample
@@ -61,8 +61,8 @@ class Failure:
     is_safe_to_repeat: bool = True  # False once a second run has hung or crashed
 
     @classmethod
-    def of(cls, error: BaseException, stage: str) -> Failure:
-        """What any exception shows by itself."""
+    def of(cls, error: BaseException, stage: str, forewarn: Callable[[Failure], None] | None = None) -> Failure:
+        """What any exception shows by itself. `forewarn` gets the bare error, before any value or file is looked at."""
         secrets = Secrets()
         failure = cls(stage, Site(type(error).__name__), Error(type(error).__name__, "", ""), error)
         failure.may_be_flaky = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
@@ -71,6 +71,8 @@ class Failure:
             for frame, _ in frames[-10:]:
                 secrets.learn_from(frame)
             failure.site = site_of(error)
+            if forewarn is not None:
+                forewarn(replace(failure, error=exceptions.record(error, secrets)))
             failure.shortage = shortage_behind(error)
             failure.frames = describe_frames(frames, secrets)
             failure.globals = globals_read(frames)

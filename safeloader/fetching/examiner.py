@@ -28,7 +28,7 @@ from ..evidence.unpicklable import find_unpicklable, standard_reducers
 from ..evidence.values import describe, fields_of
 from ..options import Options
 from ..report import File, Sample
-from .position import DIAGNOSIS, NO_SAMPLE, SAMPLE, SECONDS_TO_EXPERIMENT, STAGE, STAGES, unshared
+from .position import DIAGNOSIS, NO_SAMPLE, SAMPLE, SECONDS_TO_EXAMINE, STAGE, STAGES, unshared
 from .precedent import Precedent, judged_by
 from .sources import MapSource, StreamSource, are_samples
 from .steps import Steps
@@ -86,19 +86,28 @@ class Examiner:
         """`at` is the failing position, where that is not the one in the position record."""
         position = self._steps.position
         stage, at = STAGES[position[STAGE]], position[SAMPLE] if at is None else at
-        position[SAMPLE], position[SECONDS_TO_EXPERIMENT], position[STAGE] = NO_SAMPLE, 0, DIAGNOSIS
         seconds = time.perf_counter() - attempt.began
-        failure = Failure.of(error, stage)
-        failure.seconds = seconds
-        failure.stream_start, failure.loaded = attempt.stream_start, len(attempt.samples)
-        failure.raised = (at,) if at >= 0 and (stage in LOADING or stage == "unpickle") else ()
+        allowed = math.ceil(time_for_a_second_run(seconds))
+        position[SAMPLE], position[SECONDS_TO_EXAMINE], position[STAGE] = (
+            NO_SAMPLE,
+            allowed if forewarn else 0,
+            DIAGNOSIS,
+        )
+
+        def placed(failure: Failure) -> Failure:
+            failure.seconds = seconds
+            failure.stream_start, failure.loaded = attempt.stream_start, len(attempt.samples)
+            failure.raised = (at,) if at >= 0 and (stage in LOADING or stage == "unpickle") else ()
+            return failure
+
+        failure = placed(Failure.of(error, stage, None if forewarn is None else lambda bare: forewarn(placed(bare))))
         with failure.gathering(), contextlib.ExitStack() as precautions:
             if attempt.noted is not None:
                 failure.random_state = self._random.settle(attempt.noted)
             if (stage in _EXPERIMENTED_ON or self._inherited) and not failure.shortage:
                 if forewarn is not None:
                     forewarn(failure)
-                position[SECONDS_TO_EXPERIMENT] = allowed = math.ceil(time_for_a_second_run(seconds))
+                position[SECONDS_TO_EXAMINE] = allowed
                 notice = f"safeloader: still examining a batch that raised {failure.error.type}"
                 precautions.enter_context(deadline(allowed, notice))
             if failure.shortage:

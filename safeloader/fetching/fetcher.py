@@ -25,7 +25,7 @@ class Host(NamedTuple):
     position: Position
     codec: Any = None  # None in the main process, where nothing is sent
     inherited: Sequence[Handle] = ()  # files whose offset it shares with other workers
-    forewarn: Callable[[Failure], None] | None = None  # tells the main process, before experiments that may crash
+    forewarn: Callable[[Failure], None] | None = None  # tells the main process, before an examination that may crash
 
 
 class Fetcher:

@@ -45,7 +45,7 @@ class Casualty:
             return None
         fate = "took too long" if self.death.timed_out else deaths.cause_of(self.death)
         return replace(
-            self.last_failure, mishap=f"the worker {fate} while it ran the batch again", is_safe_to_repeat=False
+            self.last_failure, mishap=f"the worker {fate} while it examined the failure", is_safe_to_repeat=False
         )
 
 

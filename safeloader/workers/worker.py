@@ -22,7 +22,7 @@ from ..fetching.position import (
     NO_SAMPLE,
     RETRIES,
     SAMPLE,
-    SECONDS_TO_EXPERIMENT,
+    SECONDS_TO_EXAMINE,
     STAGE,
     STAGES,
     STARTUP,
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 # A longer gap between two ticks means that this process was itself stopped, by a debugger or Ctrl-Z.
 LONGEST_TICK = 1.0
 _STACK_PATIENCE = 0.4
-_SECONDS_OF_GRACE = 5.0  # for a worker to give up an experiment by itself
+_SECONDS_OF_GRACE = 5.0  # for a worker to give up an examination by itself
 
 Inbox = queue.SimpleQueue[tuple[Any, Message | None]]
 
@@ -197,7 +197,7 @@ class Worker:
 
     def _time_allowed(self, position: tuple[int, ...]) -> float:
         _, stage, sample, _ = position
-        if stage == DIAGNOSIS and (allowed := self.box.slots[SECONDS_TO_EXPERIMENT]):
+        if stage == DIAGNOSIS and (allowed := self.box.slots[SECONDS_TO_EXAMINE]):
             return float(allowed + _SECONDS_OF_GRACE)
         if stage == DIAGNOSIS and self._sample_timeout is not None:
             return time_for_a_second_run(self._sample_timeout)
