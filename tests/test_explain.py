@@ -505,3 +505,33 @@ def test_a_batch_that_does_not_fit_the_step_gets_its_cure(make, options, step, s
         for batch in loader:
             step(batch)
     assert says in " ".join(str(report_of(caught.value)).split())
+
+
+def test_pairs_that_are_mined_from_uneven_labels():
+    def mine(labels):
+        torch.zeros(8, 8)[labels[:, None] == labels].view(8, -1)
+
+    assert "P labels, K samples" in stepped([0, 0, 0, 1, 1, 2, 2, 4], mine).findings[1].help
+    mine(torch.tensor([0, 0, 1, 1, 2, 2, 3, 3]))
+
+
+def test_a_state_that_is_kept_from_a_smaller_batch():
+    kept = []
+
+    def step(batch):
+        kept.append(torch.zeros(len(batch)))
+        return batch + kept[0]
+
+    report = stepped(list(range(11)), step, 1, batch_sampler=[[0, 1, 2], list(range(3, 11))])
+    assert "hidden state" in report.findings[1].help
+
+
+def test_labels_that_are_bytes():
+    assert ".decode()" in stepped([(0, b"a")] * 8, lambda batch: "".join(batch[1])).findings[1].help
+
+
+def test_a_check_in_the_step():
+    def step(batch):
+        assert batch.shape[1] <= 4
+
+    assert "cut or shrink" in str(stepped(torch.zeros(8, 6), step))

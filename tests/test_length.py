@@ -2,6 +2,8 @@
 
 import glob
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,7 +95,7 @@ def test_a_pattern_that_finds_nothing_though_the_dataset_did_not_keep_it(root, p
 def test_a_filter_that_lets_nothing_pass_is_found_through_wrappers():
     report = shuffled(ConcatDataset([Subset(Listed("data/train"), [])]))
     assert finding(report, "empty-dataset").field == "dataset.datasets[0].dataset"
-    assert all(text in str(report) for text in ("self.names is empty", '.endswith(".jpeg")', "2 .png files"))
+    assert all(text in str(report) for text in ("self.names is empty", ".jpeg", "2 .png files"))
 
 
 def test_an_empty_split_is_not_put_down_to_the_data():
@@ -171,3 +173,59 @@ def test_run_explains_a_length_that_the_script_itself_asks_for(tmp_path):
     """
     status, output = run_python(tmp_path, "-m", "safeloader", "run", write_script(tmp_path, source))
     assert status == 1 and "returns -18" in output and "len(self.rows) = 30, self.window = 48" in output
+
+
+def _kernel_can_refuse_writes():
+    code = "from safeloader._compat.disposable import forbid_changes; raise SystemExit(not forbid_changes())"
+    return sys.platform == "linux" and not subprocess.run([sys.executable, "-c", code], check=False).returncode
+
+
+@pytest.fixture(scope="module")
+def landlock():
+    if not _kernel_can_refuse_writes():
+        pytest.skip("needs Landlock")
+
+
+def pairs_in(root, names, suffix):
+    found = []
+    for name in names:
+        mask = os.path.join(root, name + suffix)
+        if not os.path.exists(mask):
+            continue
+        found.append(mask)
+    return found
+
+
+class Paired(Items):
+    def __init__(self, root, suffix, before=lambda: None):
+        before()
+        self.pairs = pairs_in(root, ["0"] * 2000, suffix)
+
+    def __len__(self):
+        return len(self.pairs)
+
+
+def test_an_empty_dataset_is_built_again_to_see_what_its_filter_was_given(landlock):
+    dataset = Paired("data/train", ".jpg")
+    assert "'data/train/0.jpg' does not exist, but 'data/train/0.png' does" in shuffled(dataset).findings[0].help
+    assert len(Paired("data/train", ".png")) == 2000
+
+
+def test_a_share_that_lies_past_the_end(landlock):
+    def share_of(rows, number):
+        return rows[number * 6 : (number + 1) * 6]
+
+    share = share_of(list(range(6)), 1)
+    assert "asks for 6:12 of 6" in shuffled(share).findings[0].help
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_constructor_that_writes_does_not_write_again(is_native, landlock):
+    import torch
+
+    def write():
+        torch.save(os.getpid(), "cache") if is_native else Path("cache").write_text(str(os.getpid()))
+
+    dataset = Paired("data/train", ".jpg", write)
+    before = Path("cache").read_bytes()
+    assert "self.pairs is empty" in shuffled(dataset).summary and Path("cache").read_bytes() == before

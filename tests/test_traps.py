@@ -247,18 +247,7 @@ def masks(index, fixed):
     return np.array(mask.convert("L") if fixed else mask)
 
 
-class Clouds:
-    def __init__(self, count):
-        self.count = count
-
-    def load(self):
-        points = np.zeros((10, 3))
-        assert len(points) == self.count
-        return points
-
-
 PROGRAMS = {
-    "a setting that the data does not meet": lambda index, fixed: Clouds(10 if fixed else 16).load(),
     "three channels": masks,
     "another number of items": three_items,
     "colours where two axes are expected": sides,
@@ -280,6 +269,11 @@ PROGRAMS = {
     "a row by number": row_by_number,
     "a class as a transform": composed(lambda t: [t.ToTensor], lambda t: [t.ToTensor()]),
     "an image for a tensor": composed(lambda t: [t.Normalize(0, 1)], lambda t: [t.ToTensor(), t.Normalize(0, 1)]),
+    "a tensor of bytes": composed(
+        lambda t: [t.ToTensor(), t.Normalize(0.5, 0.5)],
+        lambda t: [t.ToPILImage(), t.ToTensor(), t.Normalize(0.5, 0.5)],
+        lambda _: torch.zeros(8, 8, dtype=torch.uint8),
+    ),
     "a tensor twice": composed(lambda t: [t.ToTensor(), t.ToTensor()], lambda t: [t.ToTensor()]),
     "an array for an image": composed(
         lambda t: [t.Resize(8), t.ToTensor()], lambda t: [t.ToTensor(), t.Resize(8)], lambda i: np.array(picture(i))

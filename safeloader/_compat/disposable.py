@@ -26,7 +26,10 @@ from typing import Any
 import psutil
 import torch
 
-_PR_SET_PDEATHSIG, _MAP_FIXED = 1, 0x10
+_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS, _MAP_FIXED = 1, 38, 0x10
+_LANDLOCK_CREATE, _LANDLOCK_RESTRICT = 444, 446
+_WRITES = 0x7FF2  # LANDLOCK_ACCESS_FS_WRITE_FILE, and all from REMOVE_DIR to TRUNCATE
+_CHANGES = ("os.remove", "os.rename", "os.truncate", "os.system", "shutil.", "subprocess.", "socket.connect")
 _PAGE_READONLY, _FILE_TYPE_DISK = 2, 1
 _FUTEX = {"x86_64": "202", "aarch64": "98"}
 _TELL_OF_SLEEP = (b"State:", b"Threads:", b"voluntary_ctxt_switches:")
@@ -67,6 +70,28 @@ def keep_writes_in() -> None:
     _keep_from_managers()
     sys.stdin, sys.stdout = open(os.devnull), open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
     sys.stderr = sys.stdout
+
+
+def forbid_changes() -> bool:
+    """For good: this process ends before Python code changes a file, starts a program or opens a connection.
+
+    True if the kernel also refuses the writes of native code, which takes Landlock as of Linux 6.2.
+    """
+    sys.dont_write_bytecode = True
+    sys.addaudithook(_end_before_a_change)
+    if sys.platform != "linux" or platform.machine() not in _FUTEX:
+        return False
+    libc, number = ctypes.CDLL(None), ctypes.c_long
+    rules = libc.syscall(number(_LANDLOCK_CREATE), ctypes.byref(ctypes.c_uint64(_WRITES)), number(8), number(0))
+    is_allowed = rules >= 0 and not libc.prctl(_PR_SET_NO_NEW_PRIVS, number(1), number(0), number(0), number(0))
+    return is_allowed and not libc.syscall(number(_LANDLOCK_RESTRICT), number(rules), number(0))
+
+
+def _end_before_a_change(event: str, arguments: tuple[Any, ...]) -> None:
+    """An exception might be caught, and send the code another way."""
+    is_a_write = event == "open" and type(arguments[0]) is not int and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if is_a_write or event.startswith(_CHANGES):
+        os._exit(0)
 
 
 def _replace_descriptors(inherited: dict[int, os.stat_result]) -> None:

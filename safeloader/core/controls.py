@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
+from ..introspect.checks import Check
 from ..introspect.file_faults import FileFault
 from ..introspect.folders import Place
 from ..introspect.frames import Frame
@@ -41,7 +42,7 @@ class Branch(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """The line at which a value became None or empty."""
+    """The line at which a value became None, empty or negative."""
 
     kind: Literal[
         "swallowed",
@@ -55,6 +56,7 @@ class Provenance(NamedTuple):
         "skipped",
         "stored",
         "call",
+        "negative",
     ]
     name: str  # the expression or the function
     is_none: bool
@@ -88,6 +90,7 @@ class Controls(NamedTuple):
     starts_at_one: bool = False  # 0 fails, and the index that is one past the end loads
     wrong_call: Misfit | None = None
     operands: Operands | None = None
+    check: Check | None = None
     makers: tuple[tuple[str, Frame], ...] = ()  # the line that gave each variable of the failing expression its value
     provenance: Provenance | None = None
     parting: Parting | None = None
@@ -99,3 +102,14 @@ class Controls(NamedTuple):
     @property
     def tried(self) -> int:
         return len(self.passed) + len(self.failed) + self.failed_otherwise + self.hollow
+
+    @property
+    def negative_operands(self) -> list[str]:
+        """Those that are not so in any healthy sample."""
+
+        def is_negative(value: Value) -> bool:
+            return value.family == "number" and value.text.startswith("-")
+
+        usual = {name for operands in self.healthy_operands for name, it in operands.items() if is_negative(it)}
+        seen = {name for operands in self.healthy_operands for name in operands} - usual
+        return [name for name, it in (self.operands or {}).items() if is_negative(it) and name in seen]

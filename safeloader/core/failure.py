@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from .._compat import machine
 from .._compat.machine import Shortage
 from ..introspect import exceptions
+from ..introspect.checks import Check, check_behind
 from ..introspect.file_faults import FileFault, judge_files, paths_being_read
 from ..introspect.files import file_at, paths_in_tables
 from ..introspect.frames import (
@@ -84,11 +85,13 @@ class Failure:
     frames: tuple[Frame, ...] = ()
     globals: tuple[Global, ...] = ()
     is_in_the_users_code: bool = False  # and not only in libraries
+    is_from_a_library: bool = False  # the innermost frame is none of the user's
     root: Error | None = None  # of a chain of errors
     is_a_retry: bool = False  # the root was caught, by an `except` that calls its own function again
     step: RaisingStep | None = None
     uncalled_transform: str | None = None
     absent: Absent | None = None
+    check: Check | None = None
     calls: tuple[str, ...] = ()  # the innermost functions, as package.name
     paths: tuple[str, ...] = ()  # the files that it may have been reading
     paths_being_read: tuple[str, ...] = ()  # on the failing line itself
@@ -136,6 +139,7 @@ class Failure:
                 send_first(replace(failure, error=exceptions.record(error, secrets)))
             failure.frames = describe_frames(frames, secrets)
             failure.is_in_the_users_code = any(is_user_file(frame.f_code.co_filename) for frame, _ in frames)
+            failure.is_from_a_library = frames[-1:] != live_frames(error)[-1:]
             failure.globals = globals_read(frames)
             if (root := exceptions.chain_of(error)[-1]) is not error:
                 failure.root = exceptions.record(root, secrets)._replace(traceback="")
@@ -145,6 +149,7 @@ class Failure:
             failure.note_files(error)
             with contextlib.suppress(Exception):
                 failure.absent = absent_in(error, secrets)
+                failure.check = None if failure.is_cuda_error else check_behind(error, secrets)
         failure.error = exceptions.record(error, secrets)
         return failure
 

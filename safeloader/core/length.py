@@ -8,6 +8,7 @@ from ..introspect.folders import Place
 from ..introspect.frames import Frame
 from ..introspect.values import Value
 from ..report import Error
+from .controls import Provenance
 
 
 class Length(NamedTuple):
@@ -21,3 +22,4 @@ class Length(NamedTuple):
     empty: tuple[str, ...]  # the attributes that it reads and that hold nothing
     wrapped: tuple[tuple[str, int], ...]  # the datasets inside it that do have samples
     places: tuple[Place, ...]
+    provenance: Provenance | None = None  # of an empty dataset

@@ -35,7 +35,10 @@ def with_length_report(
 
     with contextlib.suppress(Exception):  # the objects are the user's, and must not hide their error
         needs_samples = needs_samples or "num_samples=0" in message_of(error)
-        if carrier_of_the_report(error) is None and (length := examine_length(error, roots, needs_samples)):
+        may_rebuild = reporter is None or reporter.replays
+        if carrier_of_the_report(error) is None and (
+            length := examine_length(error, roots, needs_samples, may_rebuild)
+        ):
             report = diagnose(length, Where("__len__", rank=current_rank()))
             if reporter is not None and reporter.is_first_time(report.summary):
                 report = reporter.log(report)

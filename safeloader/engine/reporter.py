@@ -28,7 +28,7 @@ class Reporter:
 
     def __init__(self, options: Options, history: History, dataset: object = None) -> None:
         self._history, self.ignored, self._dataset = history, options.ignored, dataset
-        self._chosen_log = options.log
+        self._chosen_log, self.replays = options.log, options.replay
 
     @property
     def _log(self) -> str | os.PathLike[str] | None:

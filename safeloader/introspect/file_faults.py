@@ -9,7 +9,7 @@ import re
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -174,10 +174,14 @@ def _listing(folder: str) -> list[str]:
     return []
 
 
+def fault_of_a_missing(path: str, is_there: Callable[[str], bool] = os.path.exists) -> FileFault:
+    near, name = next(((near, name) for near, name in _near_names(path) if is_there(name)), (None, None))
+    return FileFault(clean(path), "missing", clean(name) if name else _numbers_beside(path), near)
+
+
 def _fault_of(path: str, said: str, code: set[str], is_the_one_read: bool) -> FileFault | None:
     if not os.path.exists(path):
-        near, name = next(((near, name) for near, name in _near_names(path) if os.path.isfile(name)), (None, None))
-        return FileFault(path, "missing", clean(name) if name else _numbers_beside(path), near)
+        return fault_of_a_missing(path, os.path.isfile)._replace(path=path)
     if os.path.isdir(path):
         return FileFault(path, "stray")
     cannot_read, suffix = _CANNOT_READ.search(said), os.path.splitext(path)[1].lower()

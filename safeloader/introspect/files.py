@@ -56,7 +56,7 @@ def paths_among(variables: Iterable[Named], error: BaseException | None = None) 
         if not is_secret_name(name) and (path := path_in(value)):
             if os.path.isfile(path):
                 existing.setdefault(os.path.abspath(path), path)
-            elif _is_surely_meant_as_a_file(name, value, path):
+            elif _is_surely_meant_as_a_file(name, value, path, any(path in message_of(link) for link in links)):
                 guesses.append(path)
     is_supported = any(_NOT_THERE.search(f"{type(link).__name__} {message_of(link)[:500]}") for link in links)
     for path in sorted(guesses if is_supported and not missing else [], key=len, reverse=True):
@@ -92,11 +92,15 @@ def file_at(path: str) -> File:
         return File(clean(path, _LONGEST_PATH), None)
 
 
-def _is_surely_meant_as_a_file(name: str, value: object, path: str) -> bool:
+def _is_surely_meant_as_a_file(name: str, value: object, path: str, is_in_the_message: bool) -> bool:
     if not _FILE_NAME.fullmatch(path.strip()) or os.path.lexists(path) or re.search(r"[{}*]|%\d*[ds]", path):
         return False
     folder = os.path.dirname(path)
-    return "path" in name.lower() or isinstance(value, os.PathLike) or (bool(folder) and os.path.isdir(folder))
+    return (
+        "path" in name.lower()
+        or isinstance(value, os.PathLike)
+        or bool(folder and (is_in_the_message or os.path.isdir(folder)))
+    )
 
 
 def paths_in_tables(origin: Origin, error: BaseException | None = None) -> list[str]:

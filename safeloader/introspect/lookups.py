@@ -46,6 +46,7 @@ class Absent(NamedTuple):
     total: int = 0
     setters: tuple[Setter, ...] = ()
     is_shared: bool = False  # a table of the dataset's, and no record of one sample
+    is_a_literal: bool = False  # the key is written in the code, and so is no sample's
 
 
 def absent_in(error: BaseException, secrets: Secrets) -> Absent | None:
@@ -187,12 +188,14 @@ def _in_a_table(error: KeyError, secrets: Secrets, in_any_code: bool = False) ->
     ]
     if len(tables) != 1:
         return None if tables or in_any_code else _in_a_table(error, secrets, True)
-    (node, table), shown = tables[0], describe(secrets.hide(key) if type(key) is str else key).text
+    (node, table), shown = tables[0], key_text(secrets.hide(key) if type(key) is str else key)
     keys = list(islice(dict.keys(table), _MOST_KEYS) if isinstance(table, dict) else items_of(table, 200))
     wanted = _bare(key)
     near = [other for other in keys if _bare(other) == wanted]
     owner = ast.unparse(node)
-    is_outer = owner not in frame.f_locals or (owner in frame.f_code.co_freevars and "<" not in frame.f_code.co_name)
+    scope = (frame.f_back or frame) if frame.f_code.co_name.endswith("comp>") else frame
+    is_outer = owner not in frame.f_locals or (owner in scope.f_code.co_freevars and "<" not in scope.f_code.co_name)
+    owner = next((f"self.{name}" for name, it in attributes_of(names.get("self")).items() if it is table), owner)
     is_shared = bool(re.fullmatch(r"self(\.\w+)+", owner)) or (owner.isidentifier() and is_outer)
     if in_any_code:  # only a library's own table says anything to its user
         if not owner.startswith("self.") or "._" in owner:
@@ -213,6 +216,7 @@ def _in_a_table(error: KeyError, secrets: Secrets, in_any_code: bool = False) ->
         total=describe(table).length or 0,
         setters=tuple(Setter(line._replace(source=secrets.hide(line.source)), None) for line in lines),
         is_shared=is_shared,
+        is_a_literal=type(key) is str and f"[{key!r}]" in ast.unparse(statement.failed),
     )
 
 

@@ -18,18 +18,27 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+import torch
+
 from ..report.sanitize import clean
-from .containers import attributes_of, leaves_in
-from .frames import MISSING, Secrets, instance_in, is_telling, live_frames, telling_frames, tracebacks_of
+from .containers import ATOMS, attributes_of, leaves_in
+from .frames import MISSING, Secrets, instance_in, is_telling, live_frames, look_up, telling_frames, tracebacks_of
+from .source import called_name, evaluate
 from .values import ARRAYS, Value, describe, detail
 
 _MOST_OPERANDS = 8
 _DEEPEST = 3
 _HAS_COLUMNS = hasattr(CodeType, "co_positions")
-_COMPREHENSIONS, _OWN_FRAME, _MOST_ITEMS = (ast.ListComp, ast.SetComp, ast.DictComp), ("comp>", "<genexpr>"), 200
-_PURE = re.compile("index|int|float|len|ord|split|strip|lower|upper")
+_COMPREHENSIONS, _OWN_FRAME, _MOST_ITEMS = (ast.ListComp, ast.SetComp, ast.DictComp), ("comp>", "<genexpr>"), 600
+_PURE = re.compile(
+    r"index|int|float|str|len|ord|split|strip|lower|upper|join|decode|m(in|ax)|sum|abs|all|any|size|n?dim|numel|item|unique"
+    r"|(array_)?equal|allclose|\w*[tT]ensor|(as)?array|from_numpy|(un)?squeeze|view|reshape|transpose|permute|stack|cat"
+)
+_SETTINGS = re.compile(r"self|cfg|conf\w*|args|opts?|options|h?params|hps?")
 # A second call would give another value, or change one.
 _STATEFUL = re.compile(r"(read|readlines?|next|pop\w*|recv|seek|write|append|extend|update|send|grab|fetch\w*|\w+_)$")
+_PLAIN = (*ATOMS, tuple, list, dict, set, torch.Size, torch.dtype, torch.Tensor, torch.nn.Parameter, np.ndarray)
 TRANSFORM_METHODS = ("__call__", "forward")
 
 
@@ -64,26 +73,22 @@ class Statement(NamedTuple):
         return cls(frame, failed, range(statement.lineno, line + 1))
 
     def namespace(self, frame: FrameType) -> dict[str, object]:
-        """From Python 3.12 a comprehension's variable is gone after an error, so its item is found again."""
-        namespace = namespace_of(frame)
-        around = (
-            statements_around(self.frame, self.lines.start)[-1:]
-            if not frame.f_code.co_name.endswith(_OWN_FRAME)
-            else []
-        )
+        """From Python 3.12 a comprehension's variables are gone after an error, so its item is found again.
+
+        In another sample's frame the comprehension is yet to run, and its first item stands for all.
+        """
+        namespace, is_its_own = namespace_of(frame), frame.f_code.co_name.endswith(_OWN_FRAME)
+        around = [] if is_its_own else statements_around(self.frame, self.lines.start)[-1:]
         for node in (it for statement in around for it in ast.walk(statement) if isinstance(it, _COMPREHENSIONS)):
-            loop, parts = node.generators[0], [it for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
+            parts = [it for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
             if not any(it is self.failed for part in parts for it in ast.walk(part)):
                 continue
-            items = evaluated(loop.iter, namespace) if frame is self.frame and not loop.ifs else None
             bound = {it.id for each in node.generators for it in ast.walk(each.target) if isinstance(it, ast.Name)}
-            namespace = {name: value for name, value in namespace.items() if name not in bound}
-            if type(items) in (list, tuple) and isinstance(loop.target, ast.Name) and len(bound) == 1:
-                tries = (namespace | {loop.target.id: item} for item in cast(Any, items)[:_MOST_ITEMS])
+            tries = (namespace | item for item in _items_of(node.generators, bound, namespace))
+            if frame is self.frame:
                 is_pure = all(map(_PURE.fullmatch, _calls_in(self.failed)))
-                namespace = next(
-                    (it for it in tries if is_pure and evaluated(cast(Any, self.failed), it) is MISSING), namespace
-                )
+                tries = (it for it in tries if is_pure and evaluated(cast(Any, self.failed), it) is MISSING)
+            namespace = next(tries, {name: value for name, value in namespace.items() if name not in bound})
         return namespace
 
     def operands(self, frame: FrameType, secrets: Secrets, has_drawn: Callable[[], bool]) -> dict[str, Value]:
@@ -190,7 +195,7 @@ def _node_at(statement: ast.stmt, span: Any) -> ast.AST:
     # A method call that spans lines is said to start at the method's name.
     node = next((node for node in ending if (node.lineno, node.col_offset) == (line, column)), ending and ending[-1])
     is_whole = (line, column, end_line) == (statement.lineno, statement.col_offset, statement.end_lineno)
-    if is_whole and isinstance(statement, ast.Raise):
+    if is_whole and isinstance(statement, ast.Raise | ast.AugAssign):
         return statement
     if isinstance(statement, ast.Assert):
         return statement.test if is_whole or not node or node is statement.msg else node
@@ -240,6 +245,48 @@ def evaluated(node: ast.expr, namespace: dict[str, object]) -> object:
         with contextlib.suppress(Exception):
             return eval(compile(ast.Expression(node), "<operand>", "eval"), namespace)
     return MISSING
+
+
+def evaluated_harmlessly(node: ast.expr, namespace: dict[str, object]) -> object:
+    """For the trainer's own frames. It only measures and compares stored data, and so runs none of the user's code."""
+
+    def is_harmless(part: ast.AST) -> bool:
+        if isinstance(part, ast.Name | ast.Attribute | ast.Subscript):
+            reached, value = look_up(text := ast.unparse(part), namespace)
+            is_plain = type(value) in _PLAIN or (type(value).__module__.startswith("PIL.") and reached != text)
+            if reached == text or not is_plain or type(value) in (dict, list, tuple):
+                return reached == text and (is_plain or isinstance(value, np.generic))
+            return isinstance(part, ast.Attribute) or all(map(is_harmless, ast.iter_child_nodes(part)))
+        if isinstance(part, ast.Call):
+            if (owner := getattr(part.func, "value", None)) is None:
+                is_known = called_name(part) not in namespace  # so it is built in
+            else:
+                is_known = any(evaluate(owner, namespace) is it for it in (np, torch)) or is_harmless(owner)
+            given = [*part.args, *(it.value for it in part.keywords)]
+            return bool(_PURE.fullmatch(called_name(part)) and is_known and all(map(is_harmless, given)))
+        return all(map(is_harmless, ast.iter_child_nodes(part)))
+
+    return evaluated(node, namespace) if is_harmless(node) else MISSING
+
+
+def _items_of(loops: list[ast.comprehension], bound: set[str], names: dict[str, object]) -> Iterator[dict[str, object]]:
+    """The values of a comprehension's variables, turn by turn."""
+    each = ast.parse("{" + ", ".join(f"{name!r}: {name}" for name in bound) + "}", mode="eval").body
+    calls = [name for loop in loops for name in _calls_in(loop)]
+    if all(_PURE.fullmatch(name) or name in ("enumerate", "zip", "range", "items", "values", "keys") for name in calls):
+        with contextlib.suppress(Exception):
+            turns: Any = evaluated(ast.fix_missing_locations(ast.GeneratorExp(each, loops)), names)
+            yield from itertools.islice(turns, _MOST_ITEMS)
+
+
+def is_a_setting(node: ast.expr, frame: FrameType) -> bool:
+    """By its form: it is made of globals, and of attributes of the object or of its configuration."""
+    names = [it.id for it in ast.walk(node) if isinstance(it, ast.Name)]
+    is_measured = re.search(r"\(|\.(shape|size|ndim|mode|dtype)\b", ast.unparse(node).replace("self.", ""))
+    is_a_script = frame.f_locals is frame.f_globals
+    return not is_measured and all(
+        _SETTINGS.fullmatch(name) or (name.isupper() if is_a_script else name not in frame.f_locals) for name in names
+    )
 
 
 class RaisingStep(NamedTuple):

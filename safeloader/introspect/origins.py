@@ -51,6 +51,8 @@ def makers_of(name: str, frames: Sequence[LiveFrame], ran: Ran | None = None) ->
         return
     nodes = list(in_one_scope(scope)) if (scope := scope_of(code)) else []
     stores = [it for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)]
+    bound = {it for loop in nodes if isinstance(loop, ast.comprehension) for it in ast.walk(loop.target)}
+    stores = [it for it in stores if it not in bound]
     own = sorted(it.lineno for it in stores if it.id == name and (ran is None or (code.co_filename, it.lineno) in ran))
     if not any(number < line for number in own):
         if name in code.co_varnames[: code.co_argcount] and not own:

@@ -153,8 +153,11 @@ def _parts_that_fill(function: ast.FunctionDef, target: str) -> list[ast.expr]:
                 filled = [one]
             case _:
                 header = getattr(node, "iter", getattr(node, "test", None))
+                around = [*around, header] if header else around
                 for child in ast.iter_child_nodes(node):
-                    visit(child, [*around, header] if header else around)
+                    visit(child, around)
+                    if isinstance(child, ast.If) and isinstance(child.body[-1], ast.Continue):
+                        around = [*around, child.test]
                 return
         is_plain = all(isinstance(it, ast.Name) for it in getattr(value, "elts", getattr(value, "keys", [value])))
         if not wanted.isdisjoint(map(ast.unparse, filled)):

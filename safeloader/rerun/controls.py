@@ -21,12 +21,13 @@ from ..core.controls import Branch, Chance, Controls, Operands, Parting, Provena
 from ..core.failure import Failure, describe_sample
 from ..core.pipeline import Pipeline
 from ..core.position import Stage
+from ..introspect.checks import check_behind
 from ..introspect.exceptions import message_of
 from ..introspect.file_faults import judge_files
 from ..introspect.files import rows_that_name
 from ..introspect.frames import Frame, Secrets, instance_in, live_frames, site_of, telling_frames, tracebacks_of
 from ..introspect.indexing import Origin, index_through, locate
-from ..introspect.operands import TRANSFORM_METHODS, Statement
+from ..introspect.operands import TRANSFORM_METHODS, Statement, evaluated
 from ..introspect.origins import Ran, branches_around, makers_of, variables_of
 from ..introspect.random_state import RandomState, RandomStreams
 from ..introspect.user_code import is_user_file, place
@@ -48,6 +49,7 @@ _OF_A_LABEL = re.compile(r"label|class|cls|cat|target|token|word|tag", re.I)  # 
 _GOLDEN = 0.6180339887  # steps of this share fall in no regular pattern, and spread evenly
 
 _Line = tuple[str, int]
+_Watched = Callable[[contextlib.AbstractContextManager[object]], BaseException | None]  # a run under a watcher
 
 
 def partners_of(error: BaseException, failure: Failure, origin: Origin) -> list[int]:
@@ -103,9 +105,7 @@ class Experiments:
         found = Controls(loads_as=self._loads_as())
         if isinstance(error, TypeError) and (innermost := Statement.of(error, in_any_code=True)):
             found = found._replace(wrong_call=innermost.wrong_call() or (statement and statement.wrong_call()))
-        if statement is not None:
-            found = found._replace(operands=statement.operands(statement.frame, secrets, self._watch_for_draws()))
-            found = found._replace(makers=_makers(error, statement, secrets))
+        found = self._with_operands(found, error, statement, secrets)
         yield (found := found._replace(stretch=self._stretch()))
         others = self._other_keys()
         yield (found := self._with_controls(found, itertools.islice(others, _CONTROLS), statement, secrets))
@@ -120,21 +120,59 @@ class Experiments:
         if found.passed and not (found.chance or found.partner):
             found = found._replace(starts_at_one=self._starts_at_one(error))
         if statement is not None and not found.partner:
-            yield (found := found._replace(provenance=self._provenance(error, start, _is_odd_for_a_none(found))))
+            yield (
+                found := self._with_provenance(found, error, lambda watch: self._run(self._key, start, around=[watch]))
+            )
             if not (found.provenance or found.chance or self._failure.file_fault):
-                with self._random.rewound(), contextlib.suppress(Exception):
-                    repair = repairs.of_an_expression(
-                        statement, found.healthy_operands, self._has_time, message_of(error)
-                    )
-                    if repair is None and not found.passed:
-                        repair = repairs.of_a_transform(error, self._has_time)
-                    found = found._replace(repair=repair)
-                yield found
+                yield (found := self._with_a_repair(found, error, statement))
         if len(found.passed) >= _TRIES and not (found.chance or found.partner or found.provenance or found.repair):
             yield (found := found._replace(detour=self._detour(error, found.passed[:_CONTROLS])))
         if found.passed and (found.failed or found.chance) and not found.partner:
             found = self._with_controls(found, itertools.islice(others, _CONTROLS_IF_SOME_FAIL - _CONTROLS))
         yield found
+
+    def inside_collate_fn(
+        self, error: BaseException, samples: Sequence[object], sound: Sequence[object], start: RandomState
+    ) -> Iterator[Controls]:
+        """Its failing expression is studied like a sample's. `sound` are those of `samples` that it takes."""
+
+        def collate(batch: Sequence[object], watch: contextlib.AbstractContextManager[object]) -> BaseException | None:
+            self._random.restore(start)
+            try:
+                with watch:
+                    self._pipeline.collate_copies(batch)
+            except (Exception, SystemExit) as raised:
+                return raised
+            return None
+
+        if (statement := Statement.of(error)) is None:
+            return
+        yield (found := self._with_operands(Controls(), error, statement, secrets := Secrets.of(error)))
+        for sample in sound[:_TRACED]:
+            looks: list[Operands] = []
+            if collate([sample, sample], sandbox.tracing(self._looking_at(statement, secrets, looks))) is None:
+                found = found._replace(healthy_operands=(*found.healthy_operands, *looks))
+        yield (found := self._with_provenance(found, error, functools.partial(collate, samples)))
+        if not (found.provenance or self._failure.file_fault):
+            yield self._with_a_repair(found, error, statement)
+
+    def _with_operands(
+        self, found: Controls, error: BaseException, statement: Statement | None, secrets: Secrets
+    ) -> Controls:
+        with self._random.rewound(), contextlib.suppress(Exception):
+            found = found._replace(check=check_behind(error, secrets, evaluated))
+        if statement is None:
+            return found
+        operands = statement.operands(statement.frame, secrets, self._watch_for_draws())
+        return found._replace(operands=operands, makers=_makers(error, statement, secrets))
+
+    def _with_a_repair(self, found: Controls, error: BaseException, statement: Statement) -> Controls:
+        with self._random.rewound(), contextlib.suppress(Exception):
+            repair = repairs.of_an_expression(statement, found.healthy_operands, self._has_time, message_of(error))
+            if repair is None and not (found.passed or found.healthy_operands):
+                repair = repairs.of_a_transform(error, self._has_time)
+            return found._replace(repair=repair)
+        return found
 
     def for_collating(self, start: RandomState | None, beside: Sequence[object]) -> Controls:
         """The batch's other samples are controls already. `beside` is one of them. No `start` if nothing is drawn."""
@@ -153,16 +191,17 @@ class Experiments:
             return next((test for tested, first, test in branches if tested in ran and first not in ran), None)
         return None
 
-    def _provenance(self, first: BaseException, start: RandomState | None, is_none: bool) -> Provenance | None:
+    def _with_provenance(self, found: Controls, first: BaseException, run: _Watched) -> Controls:
         with contextlib.suppress(Exception), contextlib.closing(LineLog(Secrets.of(first))) as log:
             if self._has_time():  # bound to a name here, the error would keep its files open in a cycle
-                return self._behind(self._run(self._key, start, around=[log.noting()]), log, is_none)
-        return None
+                return found._replace(provenance=self._behind(run(log.noting()), log, found))
+        return found
 
-    def _behind(self, error: BaseException | None, log: LineLog, is_none: bool) -> Provenance | None:
-        if error is not None and self._is_alike(error) and (statement := Statement.of(error)):
-            return log.behind_an_error(error, statement.frame, statement.failed, is_none)
-        return None
+    def _behind(self, error: BaseException | None, log: LineLog, found: Controls) -> Provenance | None:
+        if error is None or site_of(error) != self._failure.site or (statement := Statement.of(error)) is None:
+            return None
+        negative = log.behind_a_negative(statement.frame, statement.failed, found.negative_operands)
+        return negative or log.behind_an_error(error, statement.frame, statement.failed, _is_odd_for_a_none(found))
 
     def provenance_in_the_sample(self, start: RandomState | None, is_none: bool) -> Provenance | None:
         with contextlib.suppress(Exception), self._logged(self._key, start) as log:

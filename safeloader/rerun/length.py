@@ -34,10 +34,11 @@ from ..introspect.frames import (
     values_on_the_line,
 )
 from ..introspect.origins import makers_of
-from ..introspect.source import Filling, Search, arguments_of, evaluate, fillings_of
+from ..introspect.source import Filling, Search, arguments_of, definition_of, evaluate, fillings_of
 from ..introspect.user_code import is_user_class, is_user_file, place
 from ..introspect.values import Value, describe
 from ..report.sanitize import clean, is_secret_name
+from .rebuild import why_it_is_empty
 
 _DEEPEST = 20
 _MOST_PARTS = 50
@@ -60,7 +61,9 @@ class _Answer(NamedTuple):
         return type(own) is type(error) and exceptions.message_of(own or error) == exceptions.message_of(error)
 
 
-def examine_length(error: BaseException, roots: dict[str, object], needs_samples: bool) -> Length | None:
+def examine_length(
+    error: BaseException, roots: dict[str, object], needs_samples: bool, may_rebuild: bool
+) -> Length | None:
     """None unless a root's length gives this very error, or it is 0 and `needs_samples` says that this matters."""
     for field, root in roots.items():
         answer, classes = _ask(root, error), [type(root).__name__]
@@ -75,7 +78,10 @@ def examine_length(error: BaseException, roots: dict[str, object], needs_samples
             answer, field = parts[step], field + step
             classes.append(type(answer.subject).__name__)
         wrapped = tuple((field + step, int(it.value)) for step, it in parts.items() if not (it.error or it.is_zero))
-        return _described(answer, error, field, tuple(classes), wrapped)
+        length = _described(answer, error, field, tuple(classes), wrapped)
+        if may_rebuild and length.fault == "empty" and not wrapped:
+            return length._replace(provenance=why_it_is_empty(answer.subject, length.empty, _callers(error)))
+        return length
     return None
 
 
@@ -146,7 +152,7 @@ def _described(
     ]
     searches: list[Search] = []
     if fault in ("empty", "negative", "not-an-int"):
-        callers = [frame for frame, _ in (*traceback.walk_stack(sys._getframe()), *live_frames(error)[::-1])]
+        callers = [frame for frame, _ in _callers(error)]
         arguments = arguments_of(subject, callers)
         fillings = [filling for name in empty or read for filling in fillings_of(subject, name, arguments)]
         behind = {line.place: line for filling in fillings for line in _lines_of(filling, secrets)}
@@ -177,6 +183,10 @@ def _described(
     )
 
 
+def _callers(error: BaseException) -> list[LiveFrame]:
+    return [*traceback.walk_stack(sys._getframe()), *live_frames(error)[::-1]]
+
+
 def _made_by_a_caller(subject: object, callers: list[FrameType], secrets: Secrets) -> list[Frame]:
     for frame in (it for it in callers if is_user_file(it.f_code.co_filename)):
         names = (name for name, value in values_on_the_line(frame, frame.f_lineno) if value is subject)
@@ -196,7 +206,13 @@ def _lines_of(filling: Filling, secrets: Secrets) -> Iterator[Frame]:
     for part in filling.parts:
         source = " ".join(map(str.strip, linecache.getlines(code.co_filename)[part.lineno - 1 : part.end_lineno]))
         values = _values_on(ast.unparse(part), filling.names, secrets)
+        later = {ast.unparse(it) for it in ast.walk(definition_of(code) or part) if _is_stored_after(it, part.lineno)}
+        values = tuple(it for it in values if it[0].removeprefix("len(").removesuffix(")") not in later)
         yield Frame(code.co_name, clean(place(code.co_filename, part.lineno)), clean(secrets.hide(source), 130), values)
+
+
+def _is_stored_after(node: ast.AST, line: int) -> bool:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.lineno >= line
 
 
 def _values_on(source: str, names: dict[str, object], secrets: Secrets) -> tuple[tuple[str, Value], ...]:

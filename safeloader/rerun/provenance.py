@@ -1,4 +1,4 @@
-"""Where a value first became None or empty, found by running one sample line by line.
+"""Where a value first became None, empty or negative, found by running one sample line by line.
 
 Each line of the user's code is noted with the variables that it started from. The walk then goes backwards: from a
 variable to the line that assigned it, into a function that returned it, out to the call that passed it, and on to an
@@ -12,7 +12,9 @@ import contextlib
 import io
 import itertools
 import operator
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, cast
@@ -21,24 +23,28 @@ from ..core.controls import Parting, Provenance
 from ..core.mismatch import channels_of
 from ..introspect import exceptions
 from ..introspect.containers import leaves_in
-from ..introspect.file_faults import fault_among
+from ..introspect.file_faults import fault_among, fault_of_a_missing
+from ..introspect.files import path_in
 from ..introspect.folders import look_at
 from ..introspect.frames import MISSING, Frame, Secrets, function_name, instance_in, look_up, operands_in
 from ..introspect.operands import TRANSFORM_METHODS, evaluated, statements_around
 from ..introspect.source import called_name, definition_of, evaluate, fillings_of, in_one_scope, searches_in
 from ..introspect.user_code import is_user_file, place
-from ..introspect.values import ARRAYS, Value, describe
+from ..introspect.values import ARRAYS, Value, describe, detail
 from ..report.sanitize import clean
 from . import sandbox
 
 _MOST_EVENTS, _MOST_KEPT, _LONGEST_WALK = 20_000, 600, 24
+_MOST_CALLS = 4
+_EXISTS = re.compile("exists|is_?(file|dir)")
 _READS = re.compile("read|load", re.I)
 
 
 def is_nothing(value: object) -> bool:
     if type(value) is io.BytesIO:
         return not value.closed and not value.getvalue()
-    return value is None or (value is not MISSING and describe(value).empty)
+    is_a_table = describe(value).type in ("DataFrame", "Series")
+    return value is None or (value is not MISSING and (detail if is_a_table else describe)(value).empty)
 
 
 class _Line(NamedTuple):
@@ -71,8 +77,8 @@ class _Line(NamedTuple):
 class LineLog:
     """Of a line that runs many times, the last run is kept."""
 
-    def __init__(self, secrets: Secrets) -> None:
-        self._secrets, self._clock = secrets, itertools.count()
+    def __init__(self, secrets: Secrets, most_events: int = _MOST_EVENTS) -> None:
+        self._secrets, self._clock, self._most_events = secrets, itertools.count(), most_events
         self._lines: dict[tuple[FrameType, int], _Line] = {}
         self._results: dict[FrameType, object] = {}
         self._errors: list[tuple[FrameType, BaseException]] = []
@@ -97,12 +103,38 @@ class LineLog:
             ):
                 caller = caller.f_back
             self._lines[frame, frame.f_lineno] = _Line(time, frame, frame.f_lineno, dict(frame.f_locals), caller)
-            self._is_whole = time < _MOST_EVENTS and len(self._lines) < _MOST_KEPT
+            if len(self._lines) >= _MOST_KEPT:
+                self._forget_repeated_calls()
+            self._is_whole = time < self._most_events and len(self._lines) < _MOST_KEPT
         elif event == "return":
             self._results[frame] = value
         elif event == "exception" and not isinstance(value[1], StopIteration | GeneratorExit):
             self._errors.append((frame, value[1]))
         return True
+
+    def _forget_repeated_calls(self) -> None:
+        """Of a function that has returned many times, the last few calls are kept."""
+        calls = defaultdict[object, list[FrameType]](list)
+        for frame in self._results:
+            calls[frame.f_code].append(frame)
+        old = {frame for frames in calls.values() for frame in frames[:-_MOST_CALLS]}
+        self._lines = {key: line for key, line in self._lines.items() if line.frame not in old}
+        self._results = {frame: value for frame, value in self._results.items() if frame not in old}
+        self._errors = [it for it in self._errors if it[0] not in old][-_MOST_KEPT:]
+
+    def behind_a_table(self, table: object, before: float = float("inf")) -> Provenance | None:
+        """For one that a function has returned, or stored as an attribute of `self`."""
+        for line in sorted(self._lines.values(), reverse=True) if self._is_whole else ():
+            targets = line.statement.targets if line.time < before and isinstance(line.statement, ast.Assign) else []
+            for node in (it for target in targets for it in ast.walk(target) if isinstance(it, ast.Attribute)):
+                if isinstance(node.ctx, ast.Store) and evaluate(node, line.names) is table:
+                    source = _part_for(name := ast.unparse(node), line.statement)
+                    if _is_blank(source):
+                        return self._swallowed(line.frame) or self._never_filled(name, line, _LONGEST_WALK)
+                    return self._walk(source, table, line)
+        frame = next((frame for frame, it in reversed(self._results.items()) if it is table), None)
+        is_last = frame and self._is_whole and before == float("inf")
+        return self._returned(frame, table, _LONGEST_WALK) if frame and is_last else None
 
     def behind_an_error(
         self, error: BaseException, frame: FrameType, failed: ast.AST, is_none: bool
@@ -120,6 +152,34 @@ class LineLog:
         is_none |= isinstance(error, AssertionError) and "is not None" in ast.unparse(failed)
         parts = [(node, value) for node, value in self._inputs(failed, at) if value is not None or is_none]
         return self._walk(*parts[0], at) if parts else self._made_on_the_spot(failed, at, is_none)
+
+    def behind_a_negative(self, frame: FrameType, failed: ast.AST, names: Sequence[str]) -> Provenance | None:
+        """The subtraction of numbers that are not negative themselves. `names` are operands of `failed`."""
+        node = next((it for it in ast.walk(failed) if isinstance(it, ast.expr) and ast.unparse(it) in names), None)
+        at = self._latest(frame) if self._is_whole else None
+        for _ in range(_LONGEST_WALK):
+            if node is None or at is None:
+                break
+            below = [it for it in ast.walk(node) if isinstance(it, ast.expr) and _is_negative(evaluated(it, at.names))]
+            if name := next((it.id for it in below if isinstance(it, ast.Name)), None):
+                node, at = self._source_of(name, at)
+            elif cuts := [it for it in below if isinstance(it, ast.BinOp) and isinstance(it.op, ast.Sub)]:
+                sides = [describe(evaluated(it, at.names)).text for it in (cuts[-1].left, cuts[-1].right)]
+                return self._at(at, "negative", self._source(cuts[-1]))._replace(examples=tuple(sides), is_none=False)
+            else:
+                break
+        return None
+
+    def _source_of(self, name: str, at: _Line) -> tuple[ast.expr | None, _Line]:
+        """The expression that gave a variable its value, here or in the caller, and its line."""
+        earlier = sorted(it for it in self._lines.values() if it.frame is at.frame and it.time < at.time)
+        for line in reversed(earlier):
+            if statement := line.assignment_to(name):
+                if isinstance(statement, ast.AugAssign):
+                    return ast.copy_location(ast.BinOp(_read(name), statement.op, statement.value), statement), line
+                return _part_for(name, statement) if isinstance(statement, ast.Assign) else None, line
+        call = self._latest(at.caller, min([at, *earlier]).time) or at
+        return _head_of(call.statement) if call is not at else None, call
 
     def of_a_test(self, frame: FrameType, test: ast.expr) -> tuple[Frame | None, Provenance | None]:
         """Its line with the values that it last had, and what is behind one that is None or empty."""
@@ -178,7 +238,7 @@ class LineLog:
         if isinstance(node, ast.Name):
             return self._assigned(node.id, value, at, steps - 1)
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
-            return self._stored(node.attr, value, at)
+            return (value is not None and self.behind_a_table(value, at.time)) or self._stored(node.attr, value, at)
         for frame, result in reversed(self._results.items()) if isinstance(node, ast.Call) else ():
             last = self._latest(frame)
             is_its_call = (
@@ -220,9 +280,7 @@ class LineLog:
             later = (it for it in earlier if it.time > line.time and it.statement is not line.statement)
             if not isinstance(statement, ast.Assign) or any(it.variables.get(name) is not value for it in later):
                 return None
-            source = statement.value
-            if isinstance(target := statement.targets[0], ast.Tuple) and isinstance(source, ast.Tuple):
-                source = dict(zip(map(ast.unparse, target.elts), source.elts, strict=False)).get(name, source)
+            source = _part_for(name, statement)
             if value is not None and _is_blank(source):
                 return self._swallowed(at.frame) or self._never_filled(name, line, steps)
             if (
@@ -253,10 +311,10 @@ class LineLog:
         for node in in_one_scope(definition_of(made.frame.f_code) or ast.Pass()):
             match node:
                 case (
-                    ast.Call(ast.Attribute(ast.Name(filled), "append" | "extend" | "add" | "update" | "insert"))
-                    | ast.Subscript(ast.Name(filled), _, ast.Store())
-                    | ast.AugAssign(ast.Name(filled))
-                ) if filled == name and node.lineno > made.number:
+                    ast.Call(ast.Attribute(filled, "append" | "extend" | "add" | "update" | "insert"))
+                    | ast.Subscript(filled, _, ast.Store())
+                    | ast.AugAssign(filled)
+                ) if ast.unparse(filled) == name and node.lineno > made.number:
                     around = statements_around(made.frame, node.lineno)[:-1]
                     ran = [it for it in self._lines.values() if it.frame is made.frame and it.time > made.time]
                     inside = [it for it in ran if around[-1].lineno <= it.number < node.lineno]
@@ -269,8 +327,17 @@ class LineLog:
                     if isinstance(guard.statement, ast.For):
                         items = evaluated(head, guard.names)
                         return self._walk(head, items, guard, steps) if is_nothing(items) else None
-                    return self._at(guard, "filter", name, head)
+                    return self._with_the_file(self._at(guard, "filter", name, head), head, guard.names)
         return None
+
+    @staticmethod
+    def _with_the_file(found: Provenance, test: ast.expr, names: dict[str, object]) -> Provenance:
+        """That a filter asks for, and that is not there."""
+        for call in (it for it in ast.walk(test) if isinstance(it, ast.Call) and _EXISTS.fullmatch(called_name(it))):
+            asked = evaluated(call.args[0] if call.args else getattr(call.func, "value", call), names)
+            if (path := path_in(asked)) and not os.path.exists(path):
+                return found._replace(file=fault_of_a_missing(path))
+        return found._replace(file=None)
 
     def _stored(self, attribute: str, value: object, at: _Line) -> Provenance | None:
         """What `__init__` left."""
@@ -299,10 +366,16 @@ class LineLog:
         filters = [it for it in ast.walk(node) if isinstance(it, ast.comprehension) and it.ifs]
         if filters and not is_nothing(items := evaluated(filters[0].iter, at.names)) and items is not MISSING:
             examples = [describe(it).text for it in leaves_in(items, 1, 3) if describe(it).family in ("text", "path")]
-            return found._replace(kind="filter", name=self._source(filters[0].ifs[0]), examples=tuple(examples))
+            found = found._replace(kind="filter", name=self._source(filters[0].ifs[0]), examples=tuple(examples))
+            first = {ast.unparse(filters[0].target): it for it in leaves_in(items, 1, 1)}
+            return self._with_the_file(found, filters[0].ifs[0], at.names | first)
         if searches:
             return found._replace(kind="search", places=(look_at(searches[0]),))
         cuts = [it for it in ast.walk(node) if isinstance(it, ast.Subscript) and is_nothing(evaluated(it, at.names))]
+        if cuts and (table := detail(evaluated(cuts[-1].value, at.names))).type == "DataFrame" and table.length:
+            columns = (evaluated(it.left, at.names) for it in ast.walk(cuts[-1].slice) if isinstance(it, ast.Compare))
+            values = [it for column in itertools.islice(columns, 1) for it in cast(Any, column).unique()[:4]]
+            return found._replace(kind="filter", examples=tuple(self._secrets.hide(describe(it).text) for it in values))
         whole = describe(evaluated(cuts[-1].value, at.names)) if cuts else None
         if whole and (whole.shape or whole.family == "sequence") and not whole.empty:
             is_a_slice = any(isinstance(it, ast.Slice) for it in ast.walk(cuts[-1].slice))
@@ -356,6 +429,21 @@ def _empty_bounds(cut: ast.Subscript, whole: Value, names: dict[str, object]) ->
                 if not range(size)[start:end]:
                     return start, end, size
     return None
+
+
+def _part_for(name: str, statement: ast.Assign) -> ast.expr:
+    source = statement.value
+    if isinstance(target := statement.targets[0], ast.Tuple) and isinstance(source, ast.Tuple):
+        return dict(zip(map(ast.unparse, target.elts), source.elts, strict=False)).get(name, source)
+    return source
+
+
+def _read(name: str) -> ast.expr:
+    return ast.parse(name, mode="eval").body
+
+
+def _is_negative(value: Any) -> bool:
+    return describe(value).family == "number" and bool(value < 0)
 
 
 def _form(value: Value) -> object:

@@ -12,6 +12,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, KeysView, Sequence, ValuesView
@@ -35,6 +36,8 @@ _NOT_FOR_A_BATCH = ("int({})", "str({})", "{}.astype(np.uint8)", "{}.numpy()", "
 _OF_THE_TYPE = ("np.array({})", "Image.fromarray({})", "torch.from_numpy({})", "{}.numpy()")
 _REFUSES_A_KEY = re.compile(r"unexpected|unknown|not in available|not (supported|allowed|recogni[sz]ed)", re.I)
 _PAST_THE_END = re.compile(r"out ?(of|side)|frame index|index=|no more", re.I)
+_IN_PLACE = {"_Add": operator.iadd, "_Sub": operator.isub, "_Mult": operator.imul, "_Div": operator.itruediv}
+_STATEMENTS = {**_IN_PLACE, "_index": np.s_, "_set": lambda table, key, value: operator.setitem(table, key(), value)}
 _WRITES = re.compile(r"save|dump|write|cache|put\b|remove|to_(csv|pickle|json)")
 
 
@@ -75,6 +78,7 @@ _CONVERSIONS = (
     _Conversion("float({})", lambda it: type(it) is str),
     _Conversion("str({})", lambda it: describe(it).family == "path" or isinstance(it, int | np.integer)),
     _Conversion("{}.decode()", lambda it: isinstance(it, bytes)),
+    _Conversion("[it.decode() for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is bytes),
     _Conversion("{}.item()", lambda it: isinstance(it, np.generic) or describe(it).shape in ((), (1,))),
     _Conversion("list({})", lambda it: isinstance(it, KeysView | ValuesView | set | range | tuple)),
     _Conversion("np.ascontiguousarray({})", lambda it: _array(it) and not it.flags.c_contiguous),
@@ -117,7 +121,10 @@ def _chosen(found: Iterator[tuple[_Conversion, Repair]]) -> Repair | None:
 def of_an_expression(
     statement: Statement, healthy: Sequence[Operands], has_time: Callable[[], bool], message: str = ""
 ) -> Repair | None:
-    failed, names = copy.deepcopy(statement.failed), statement.namespace(statement.frame)
+    failed, names = (
+        _as_an_expression(copy.deepcopy(statement.failed)),
+        statement.namespace(statement.frame) | _STATEMENTS,
+    )
     calls = " ".join(ast.unparse(it.func) for it in ast.walk(failed) if isinstance(it, ast.Call))
     if not isinstance(failed, ast.expr) or _WRITES.search(calls):
         return None
@@ -145,6 +152,8 @@ def of_an_expression(
     def repairs() -> Iterator[tuple[_Conversion, Repair]]:
         for conversion in _CONVERSIONS:
             converted = {n: it for n, value in enumerate(values) if (it := _tried(conversion, value)) is not MISSING}
+            if conversion.moves_axes and not isinstance(statement.failed, ast.expr):
+                converted.pop(0, None)  # what is assigned to keeps its shape
             converted = {n: it for n, it in converted.items() if _is_like(it, healthy, texts[n], conversion)}
             # Sizes come in pairs, and both may be floats.
             for chosen in [{n: it} for n, it in converted.items()] + [converted] * (len(converted) > 1):
@@ -175,6 +184,17 @@ def of_an_expression(
                 return Repair((clean(texts[n], 60),), describe(value), "{} - 1", "one less")
         return _chosen(repairs())
     return None
+
+
+def _as_an_expression(node: ast.AST) -> ast.AST:
+    """`a += b` and `a[i] = b` change `a`, which a trial has its own copy of."""
+    match node:
+        case ast.AugAssign(target, operation, value) if (name := f"_{type(operation).__name__}") in _IN_PLACE:
+            return ast.parse(f"{name}({ast.unparse(target)}, {ast.unparse(value)})", mode="eval").body
+        case ast.Assign([ast.Subscript(table, key)], value):
+            index = ast.unparse(ast.Subscript(ast.Name("_index"), key))
+            return ast.parse(f"_set({ast.unparse(table)}, lambda: {index}, {ast.unparse(value)})", mode="eval").body
+    return node
 
 
 def _with_its_highest_moved(value: Any, step: int) -> object:
@@ -214,7 +234,7 @@ def _is_plain(node: ast.expr) -> bool:
 
 def _own_copy(value: Any) -> object:
     """The expression may change it in place."""
-    return value.clone() if _tensor(value) else copy.copy(value) if type(value) in (list, dict) else value
+    return value.clone() if _tensor(value) else copy.copy(value) if type(value) in (list, dict, np.ndarray) else value
 
 
 def _tried(conversion: _Conversion, value: object) -> Any:
@@ -290,11 +310,13 @@ def _swap_of_fields(samples: Sequence[Any], passes: Callable[[Sequence[object]],
     size = len(samples[0]) if type(samples[0]) in (tuple, list) else 0
     if not 1 < size <= _MOST_SWAPPED or any(type(it) is not type(samples[0]) or len(it) != size for it in samples):
         return None
-    numeric = [n for n in range(size) if describe(samples[0][n]).family != "text"]  # a label may be text by mistake
+    families = [describe(part).family for part in samples[0]]
     found = [
         (one, other)
-        for one, other in itertools.combinations(numeric, 2)
-        if passes([type(it)(it[{one: other, other: one}.get(n, n)] for n in range(size)) for it in samples])
+        for one, other in itertools.combinations(range(size), 2)
+        # A label may be text by mistake, and of two arrays one may have the wrong shape.
+        if "text" != families[one] != families[other] != "text"
+        and passes([type(it)(it[{one: other, other: one}.get(n, n)] for n in range(size)) for it in samples])
     ]
     names = tuple(f"sample[{n}]" for pair in found for n in pair)
     return Repair(names, describe(samples[0]), "{}", "swap") if len(found) == 1 else None

@@ -178,6 +178,11 @@ class Repeat:
         failure, keys = self._failure, self._order.keys
         is_faithful = again.verdict == "reproduced" or (again.samples_match and failure.stage not in LOADING)
         odd, usual = self._choose_what_to_trace()
+        if failure.shrunk and failure.is_in_the_users_code and again.live and self.state_for_collating:
+            sound = [self.samples[position] for position in usual if position < len(self.samples)]
+            experiments = Experiments(failure, keys, self._pipeline, self._random, self._end)
+            for controls in experiments.inside_collate_fn(again.live, self.samples, sound, self.state_for_collating):
+                yield (again := again._replace(controls=controls))
         if not is_faithful or not (odd or failure.stage in LOADING):
             return
         for position in (*odd, *usual):

@@ -17,6 +17,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from .._compat import disposable
+from ..core.controls import Controls
 from ..core.failure import NOT_RUN, Case, Codec, Failure, Pin, Replay
 from ..core.pipeline import Pipeline
 from ..core.position import Stage
@@ -100,7 +101,7 @@ class _Replayer:
         return first._replace(here=tried.here, abstained=why)
 
     def _with_traces(self, again: Replay, *others: Replay) -> Replay:
-        traced = next((run for run in (again, *others, self._first) if run.traces or run.controls.tried), again)
+        traced = next((run for run in (again, *others, self._first) if run.traces or run.controls != Controls()), again)
         return again._replace(traces=traced.traces, files=traced.files, controls=traced.controls, signs=traced.signs)
 
     def _replay_here(self, tried: Replay, seconds: float) -> Replay:

@@ -220,7 +220,24 @@ def explain_difference(
         if sound and number < (_MOST_EXPLAINED if alone else 1):
             part = _faulty_part(samples[position], samples[sound[0]], cures)
         by_part.setdefault(part, []).append(position)
-    return tuple(_mismatch_in(samples, part, positions, sound, alone) for part, positions in by_part.items())
+    found = {part: _mismatch_in(samples, part, positions, sound, alone) for part, positions in by_part.items()}
+    for part, mismatch in found.items():
+        if part and alone and mismatch.aspect == "length":
+            sample, model = samples[mismatch.minority[0]], samples[sound[0]]
+            if _fails_at_any_length(sample, model, part.keys, cures):
+                values = {position: _value_at(samples[position], part.keys) for position in sorted(odd + sound)}
+                found[part] = mismatch._replace(aspect="value", groups=grouped(values, mismatch.minority, True))
+    return tuple(found.values())
+
+
+def _fails_at_any_length(sample: object, model: object, keys: Keys, cures: Cures) -> bool:
+    """Its own items still fail when there are as many as a sound sample has, so the length is a coincidence."""
+    own, size = _at(sample, keys), len(items_of(_at(model, keys)))
+    if not (isinstance(own, list | tuple) and own and size):
+        return False
+    with contextlib.suppress(Exception):  # a container that cannot be rebuilt
+        return not all(cures(_replaced(sample, keys, it), model) for it in ((own * size)[:size], (own * size)[-size:]))
+    return False
 
 
 def _mismatch_in(

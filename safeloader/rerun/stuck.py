@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import os
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
@@ -16,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._compat import disposable
 from ..core.crash_policy import Turns, WorkerState, loop_in
 from ..core.failure import Case
 from ..core.pipeline import Pipeline
@@ -27,7 +26,6 @@ from .isolation import isolated
 from .provenance import LineLog
 
 _SECONDS = 0.7
-_CHANGES = ("os.remove", "os.rename", "os.truncate", "os.system", "shutil.", "subprocess.")  # audit events
 _JUMPS = (ast.Continue, ast.Break, ast.Return)
 _TRIES = (1, 5)  # the first alone, in case the loop sleeps between tries
 
@@ -44,11 +42,10 @@ def with_its_turns(seen: WorkerState, case: Case) -> WorkerState:
     key = case.keys[positions[0]]
 
     def work() -> Iterator[Turns]:
-        sys.dont_write_bytecode = True
         torch.set_num_threads(1)  # OpenMP's threads are not in this process
         pipeline = Pipeline(job.dataset, job.collate_fn, job.batched, job.options._replace(validate=None))
         with undisturbed(handles_used_by(job.dataset), True), isolated(pipeline, [key], in_a_fork=True) as copies:
-            sys.addaudithook(_end_before_a_change)
+            disposable.forbid_changes()
             for tries in _TRIES:
                 watch = _Watch(*found, tries)
                 with contextlib.suppress(_Enough), sandbox.tracing_values(watch.on_event):
@@ -58,13 +55,6 @@ def with_its_turns(seen: WorkerState, case: Case) -> WorkerState:
     with contextlib.suppress(Exception):  # the stall must be reported whatever becomes of this
         return seen._replace(turns=sandbox.in_a_fork(work, _SECONDS, None).result)
     return seen
-
-
-def _end_before_a_change(event: str, arguments: tuple[Any, ...]) -> None:
-    """An exception would be caught by the very loop that is being watched."""
-    is_a_write = event == "open" and type(arguments[0]) is not int and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if (is_a_write and arguments[0] != os.devnull) or event.startswith(_CHANGES):
-        os._exit(0)
 
 
 class _Watch:

@@ -14,12 +14,11 @@ from ..core.position import Stage
 from ..introspect.frames import Frame
 from ..introspect.operands import misfit
 from ..report import Code, Finding
-from . import lookups, provenance
+from . import leads, provenance
 from .blame import by_chance, in_a_stretch, is_short, librarys_advice
-from .files import advice_on
-from .mismatched_field import finding_on, has_swapped_sides
+from .mismatched_field import finding_on, has_swapped_sides, shortest_that_collates
 from .traps import Facts, Trap, reshape_to, trap_in
-from .verdict import Lead, Verdict, brief, in_words, listed, values_read, verb
+from .verdict import Lead, Verdict, brief, in_words, listed, verb
 
 
 def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | None:
@@ -39,16 +38,35 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
         return verdict
     findings = fields + _smallest_set(failure, case)
     lines: Sequence[Frame] = ()
-    if ranked and (lead := _behind_nothing(fields[0], again.controls, bool(blamed))):
+    aspect = ranked[0].aspect if ranked else None
+    if aspect in ("none", "empty") and (lead := _behind_nothing(fields[0], again.controls, bool(blamed))):
         findings[0], lines = replace(fields[0], help=lead.advice), lead.lines
+    elif (lead := _behind_the_line(failure, case, again, ranked[0] if ranked else None)) and findings:
+        findings, lines = (
+            [replace(findings[0], help=lead.advice), *(replace(it, help=None) for it in findings[1:])],
+            lead.lines,
+        )
+        findings += [Finding(Code.FOLDER, "note", "\n".join(lead.seen))] if lead.seen else []
     if blamed:
         return _of_samples(failure, case, again, ranked[0] if ranked else None, findings, lines)
     if ranked and ranked[0].field:
         return Verdict("collate", findings[0].message.partition("\n")[0], findings, makers=lines)
     summary = f"collate_fn raised {brief(failure.error)}"
-    lead = failure.absent and lookups.lead_on(failure.absent, False, None)
     first = Finding(Code.COLLATE_RAISED, "error", summary, help=lead.advice if lead else None)
-    return Verdict("collate", summary, [first, *findings[len(ranked) :]])
+    rest = [replace(it, help=None) if lead else it for it in findings[len(ranked) :]]
+    return Verdict("collate", summary, [first, *rest], makers=lines)
+
+
+def _behind_the_line(failure: Failure, case: Case, again: Replay, mismatch: Mismatch | None) -> Lead | None:
+    """Samples that only clash, or that differ in kind, are explained by their difference."""
+    if mismatch and not (mismatch.alone and mismatch.aspect in ("value", "unknown", "shape", "length")):
+        return None
+    if mismatch and shortest_that_collates(mismatch) and not again.controls.check:
+        return None
+    if failure.shrunk and failure.shrunk.depends_on_chance:
+        return None
+    is_one = bool(failure.culprits(case.record)) or (failure.shrunk is None and bool(case.record.batches))
+    return leads.in_collate_fn(failure, case, again, is_one)
 
 
 def _of_a_step(failure: Failure, mismatch: Mismatch, found: Finding, again: Replay) -> Verdict | None:
@@ -107,8 +125,6 @@ def _of_samples(
         findings = [replace(findings[0], help=advice), Finding(Code.DIFFERS, "note", str(failure.relation))]
     trap, cure = _trap_in_the_trace(failure, mismatch, again)
     cure = cure or _crop_of_a_smaller(mismatch, again) or _branch_of_its_own(mismatch, again)
-    if failure.absent and failure.absent.kind == "key" and mismatch.aspect == "value":
-        cure = (lead := lookups.lead_on(failure.absent, True, None)) and lead.advice
     first = replace(findings[0], help=cure or findings[0].help)
     if other := by_chance(failure, case, controls) or in_a_stretch(failure, case, controls):
         is_turned = mismatch.aspect == "shape" and has_swapped_sides(*(group.value for group in mismatch.groups[:2]))
@@ -238,8 +254,6 @@ def _smallest_set(failure: Failure, case: Case) -> list[Finding]:
         message = "the same samples pass with other random numbers, so a random draw in collate_fn is at fault"
         return [Finding(Code.COLLATE_FAILS_BY_CHANCE, "note", message)]
     if shrunk.any_sample_fails:
-        cure = trap_in(Facts(failure, values_read(failure.frames), is_common=True, collate_fn=case.job.collate_fn))[1]
-        cure = cure or (advice_on(failure.file_fault, False)[1] if failure.file_fault else None)
         is_alone = failure.loaded == 1
         message = "it fails on every sample of this batch, alone or together, so none is to blame"
         advice = librarys_advice(failure) or (
@@ -251,9 +265,9 @@ def _smallest_set(failure: Failure, case: Case) -> list[Finding]:
             + ", and that it can take a batch of this size" * (failure.loaded < 3)
         )
         first = (
-            Finding(Code.COLLATE_RAISED, "note", "the batch has one sample", help=cure)
+            Finding(Code.COLLATE_RAISED, "note", "the batch has one sample")
             if is_alone
-            else Finding(Code.COLLATE_ALWAYS_FAILS, "note", message, help=cure or advice)
+            else Finding(Code.COLLATE_ALWAYS_FAILS, "note", message, help=advice)
         )
         return [first, Finding(Code.SAMPLE_FIELDS, "note", f"__getitem__ gives {shrunk.outline}")]
     message = f"the smallest set that fails is {case.name(shrunk.smallest)}"

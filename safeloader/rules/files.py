@@ -1,13 +1,15 @@
-"""What to do about a file that is missing, damaged, or not what its name says."""
+"""What to do about a file that is missing, damaged, or not what its name says; and about a search that finds none."""
 
 from __future__ import annotations
 
 import os
 
 from ..introspect.file_faults import TEXT_SUFFIXES, FileFault, Near
-from ..report import Code
+from ..introspect.folders import Place
+from ..report import Code, words
 from ..report.sanitize import clean
 
+_MOST_NAMED = 4
 _CURES: dict[Near, str] = {
     "whitespace": "call .strip() on the names as you read them: they keep a newline, a space or a quote",
     "backslash": "write / in place of \\, which separates folders only on Windows",
@@ -77,3 +79,39 @@ def advice_on(fault: FileFault, is_one: bool) -> tuple[Code, str]:
         "the file is healthy, but cv2.imread cannot open a non-ASCII path on Windows; "
         "use cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR), or rename it"
     )
+
+
+def is_lost(place: Place) -> bool:
+    return place.matches == 0 or place.asked != place.existing
+
+
+def advice_on_a_search(place: Place) -> str:
+    if (better := place.better) is None:
+        if place.asked != place.existing:
+            return "correct the path, or put the data there"
+        return "change the pattern or the folder to fit the files that are there"
+    if better.is_recursive != place.search.is_recursive:
+        return "pass recursive=True to glob, which then finds files; without it, ** stands for one folder"
+    return f"'{better.path}' {'does match files' if better.is_a_pattern else 'does exist'}; is that what was meant?"
+
+
+def facts_of(place: Place) -> list[str]:
+    facts, more = [], " or more" * place.is_cut
+    if place.matches is not None:
+        facts.append(f"the pattern '{place.search.path}' matches {words.count(place.matches, 'file')}")
+    if place.asked != place.existing:
+        facts.append(f"'{place.asked}' does not exist")
+    held = [
+        f"{words.count(n, f'{suffix} file'.strip())}{more}" for suffix, n in place.suffixes.most_common(_MOST_NAMED)
+    ]
+    held += ["other files"] * (len(place.suffixes) > _MOST_NAMED)
+    if folders := place.folders:
+        names = ", ".join(folders[:_MOST_NAMED] + ["..."] * (len(folders) > _MOST_NAMED))
+        held.append(f"{words.count(len(folders), 'folder')}{more} ({names})")
+    contents = (
+        f"holds {', '.join(held) or 'nothing'}" if place.size is None else f"is a file of {words.size(place.size)}"
+    )
+    facts.append(f"'{place.existing}' {contents}")
+    if place.working_folder:
+        facts.append(f"a relative path starts from the working folder, {place.working_folder}")
+    return facts

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from ..core.length import Length
-from ..introspect.folders import Place
-from ..report import Code, Finding, Report, Where, words
+from ..report import Code, Finding, Report, Where
+from .files import advice_on_a_search, facts_of, is_lost
+from .provenance import lead_on
 from .verdict import brief, frame_findings
-
-_MOST_NAMED = 4
 
 
 def diagnose(length: Length, where: Where) -> Report:
+    if (found := length.provenance) and found.places:  # a search that was seen outranks one that was worked out
+        length = length._replace(places=found.places)
     summary, advice = _empty(length) if length.fault == "empty" else _unusable(length)
+    lines = frame_findings(length.lines[1:])
+    if found and found.line and found.kind != "stored" and (found.file or not any(map(is_lost, length.places))):
+        advice, lines = lead_on(found, False).advice, frame_findings([found.line], code=Code.MADE_AT)
     code = Code.EMPTY_DATASET if length.fault == "empty" else Code.UNUSABLE_LEN
     details = [f"  it is reached through {' -> '.join(length.classes)}"] if len(length.classes) > 1 else []
     main = Finding(code, "error", "\n".join([summary, *details]), length.field, help=advice)
@@ -19,7 +23,7 @@ def diagnose(length: Length, where: Where) -> Report:
         fact for place in length.places for fact in facts_of(place)
     )  # two patterns may share a folder
     places = [Finding(Code.FOLDER, "note", "\n".join(facts))] if facts else []
-    findings = (main, *frame_findings(length.lines[:1]), *places, *frame_findings(length.lines[1:]))
+    findings = (main, *frame_findings(length.lines[:1]), *places, *lines)
     return Report(kind="startup", summary=summary, error=length.error, where=where, findings=findings)
 
 
@@ -42,6 +46,10 @@ def _empty(length: Length) -> tuple[str, str]:
     if length.empty:
         table = f"self.{length.empty[0]}"
         advice = f"compare the code that fills {table} with the data: it finds nothing, or its filter lets nothing pass"
+        if skip := next((it for it in length.lines if it.source.startswith("if ")), None):
+            advice = (
+                f"the test at {skip.place} may let nothing through; compare it with the data, and correct one of them"
+            )
         return f"{summary}, since {table} is empty", advice
     return f"{summary}, since its __len__ returns 0", "check the values that __len__ is computed from"
 
@@ -71,39 +79,3 @@ def _unusable(length: Length) -> tuple[str, str | None]:
             "an IterableDataset has a length only if it defines __len__; add one, or count the batches as they come"
         )
     return f"{length.classes[-1]} has no __len__", advice
-
-
-def is_lost(place: Place) -> bool:
-    return place.matches == 0 or place.asked != place.existing
-
-
-def advice_on_a_search(place: Place) -> str:
-    if (better := place.better) is None:
-        if place.asked != place.existing:
-            return "correct the path, or put the data there"
-        return "change the pattern or the folder to fit the files that are there"
-    if better.is_recursive != place.search.is_recursive:
-        return "pass recursive=True to glob, which then finds files; without it, ** stands for one folder"
-    return f"'{better.path}' {'does match files' if better.is_a_pattern else 'does exist'}; is that what was meant?"
-
-
-def facts_of(place: Place) -> list[str]:
-    facts, more = [], " or more" * place.is_cut
-    if place.matches is not None:
-        facts.append(f"the pattern '{place.search.path}' matches {words.count(place.matches, 'file')}")
-    if place.asked != place.existing:
-        facts.append(f"'{place.asked}' does not exist")
-    held = [
-        f"{words.count(n, f'{suffix} file'.strip())}{more}" for suffix, n in place.suffixes.most_common(_MOST_NAMED)
-    ]
-    held += ["other files"] * (len(place.suffixes) > _MOST_NAMED)
-    if folders := place.folders:
-        names = ", ".join(folders[:_MOST_NAMED] + ["..."] * (len(folders) > _MOST_NAMED))
-        held.append(f"{words.count(len(folders), 'folder')}{more} ({names})")
-    contents = (
-        f"holds {', '.join(held) or 'nothing'}" if place.size is None else f"is a file of {words.size(place.size)}"
-    )
-    facts.append(f"'{place.existing}' {contents}")
-    if place.working_folder:
-        facts.append(f"a relative path starts from the working folder, {place.working_folder}")
-    return facts

@@ -93,7 +93,9 @@ def _for_a_key(absent: Absent, is_one: bool, own_index: str | None) -> str:
     if not absent.total:
         return f"{table} is empty; see why nothing was put into it"
     if absent.near:
-        return f"{table} has no key {key}, but it has {absent.near}; bring the two into the same form before this line"
+        cure = "if the two mean the same, bring them into one form before this line; if not, "
+        cure += "correct or leave out this sample" if is_one else "add it"
+        return f"{table} has no key {key}, but it has {absent.near}; {cure}"
     keys = ", ".join(absent.present) + ", ..." * (absent.total > len(absent.present))
     has = f"{table} has {words.count(absent.total, 'key')} ({keys})"
     if key == own_index and not is_one and not {"0", "1"} <= set(absent.present):
@@ -101,8 +103,9 @@ def _for_a_key(absent: Absent, is_one: bool, own_index: str | None) -> str:
             f"{has}, and is looked up by position, as a list would be. If one of its values is the list of samples, "
             "use that; if each value is a sample, keep a list of the keys, and look up keys[index]"
         )
-    if not absent.is_shared:
-        if is_one:
+    is_a_column = absent.owner.startswith("self.") and absent.is_a_literal
+    if not absent.is_shared or is_a_column:
+        if is_one and not is_a_column:
             return f"this sample's {table} has no {key}; add it, use .get() with a default, or leave the sample out"
         return f"{has}, and not {key}; ask for one of those, or have the stored data or an earlier step add {key}"
     if unknown := next(filter(_FOR_UNKNOWN_WORDS.fullmatch, absent.present), None):

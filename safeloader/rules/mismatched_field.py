@@ -95,7 +95,7 @@ def finding_on(mismatch: Mismatch, failure: Failure, case: Case) -> Finding:
         pass
     elif mismatch.aspect in ("shape", "length") and mismatch.alone:
         advice = "collate_fn cannot take a value of this size; fix the sample, or let collate_fn handle it"
-        if shortest := _shortest_that_collates(mismatch):
+        if shortest := shortest_that_collates(mismatch):
             advice = (
                 f"it is too short for collate_fn, which takes {shortest.text} and the longer ones; "
                 "pad it, or leave out samples below the length that collate_fn needs"
@@ -134,7 +134,7 @@ def finding_on(mismatch: Mismatch, failure: Failure, case: Case) -> Finding:
     return Finding(code, "error", "\n".join([says, *details]), mismatch.field, case.indices(pointed_at), advice)
 
 
-def _shortest_that_collates(mismatch: Mismatch) -> Value | None:
+def shortest_that_collates(mismatch: Mismatch) -> Value | None:
     """If all that fail are shorter. Where the others have one size, it may be that size which is needed."""
 
     def size(value: Value) -> int:

@@ -6,8 +6,7 @@ import os
 import re
 
 from ..core.controls import Provenance
-from .files import advice_on
-from .length import advice_on_a_search, facts_of, is_lost
+from .files import advice_on, advice_on_a_search, facts_of, is_lost
 from .traps import NO_FRAME
 from .verdict import Lead, brief
 
@@ -32,6 +31,13 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
             advice += f". Also, {advice_on(found.file, is_one)[1]}"
     elif found.file and found.kind in ("skipped", "condition", "call"):
         advice = f"the value is {nothing}{at}, where {advice_on(found.file, is_one)[1]}"
+    elif found.kind == "negative":
+        advice = (
+            f"{name}{at} is {' - '.join(found.examples)}, which is negative, as it is in no healthy sample. If the "
+            "data is too small for that, pad or resize it first; if it is too large, cut it; "
+            "or else clamp the result at 0"
+        )
+        advice += or_leave_it
     elif found.kind == "skipped":
         advice = (
             f"{name} stays None, because the test{at} skips the line that sets it; if that line should run, correct "
@@ -43,6 +49,8 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
         advice = f"{found.name} ends{at} without returning a value; return one in that case too{or_leave_it}"
     elif found.kind == "search":
         advice = f"the folder that is listed{at} has nothing to give; check its path and its contents{or_leave_it}"
+    elif found.kind == "filter" and found.file:
+        advice = f"the test{at} lets nothing through, and {advice_on(found.file, False)[1]}"
     elif found.kind == "filter":
         among = f" among {', '.join(found.examples)}, ..." if found.examples else ""
         advice = f"the test{at} lets nothing through{among}; if something should pass, correct the test or what it is "

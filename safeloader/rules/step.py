@@ -93,7 +93,7 @@ class Evidence:
         self._scene: Scene | None = None
         if self._about is not About.OTHER and not self._is_gpu_error and not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):
-                self._scene = Scene(error, self._frames)
+                self._scene = Scene(error, self._frames, failure.check)
         batches = list(map(self._read, in_hand.current()))
         if any(it.match and not it.match.is_guess for batch in batches for it in batch.breaches):
             batches = [it._replace(breaches=[breach for breach in it.breaches if breach.match]) for it in batches]
@@ -191,6 +191,8 @@ class Evidence:
         if about is About.SHAPE and (
             found := list(suspects.batches_of_batches(held, self.job))
             or list(suspects.unequal_pair(readings, held, earlier, message))
+            or list(suspects.uneven_labels(readings, held, message))
+            or list(suspects.size_of_an_earlier_batch(readings, held, earlier, self.job, message))
             or list(limits.rounded_sides(self._arguments, readings, held))
         ):
             yield from found

@@ -16,6 +16,7 @@ import torch
 from ..core.batch_fields import Reading, numbers_of
 from ..core.in_hand import Held
 from ..introspect.calls import Argument
+from ..introspect.checks import Check
 from ..introspect.containers import container_family, items_of, parts_of
 from ..introspect.exceptions import message_of
 from ..introspect.frames import Frame, LiveFrame, Secrets, function_name, instance_in, look_up, operands_in, source_line
@@ -25,6 +26,7 @@ from ..introspect.user_code import is_in_torch_or_python, place
 from ..introspect.values import Value, describe
 from ..report import Code, Finding, words
 from ..report.sanitize import clean
+from . import checks
 from . import step_shapes as shapes
 from .step_shapes import Clash
 from .verdict import frame_findings, listed
@@ -34,6 +36,7 @@ _MOST_MAKERS = 2
 _SMALLEST_TELLING = 4  # a smaller number equals a batch's size by accident
 _INTO_A_TENSOR = {
     "str": "turn the text into numbers in the dataset: a label into its class's number, a sentence into token ids",
+    "bytes": "call .decode() on it in __getitem__",
     "Tensor": "have __getitem__ return it as one tensor, since default_collate turns a list into a tensor for each "
     "position. If collate_fn made the list, stack it there, or handle each item by itself",
 }
@@ -43,7 +46,8 @@ _ITS_MAKER = "what __getitem__ or collate_fn returns"
 class Scene:
     """The innermost line of source outside torch and the standard library. Raises ValueError if there is none."""
 
-    def __init__(self, error: BaseException, frames: Sequence[LiveFrame]) -> None:
+    def __init__(self, error: BaseException, frames: Sequence[LiveFrame], check: Check | None) -> None:
+        self._check = check
         own = (number for number, it in enumerate(frames) if not is_in_torch_or_python(it[0]) and source_line(*it))
         last = max(own)
         self._error, self._frames, self._inside = error, frames[: last + 1], frames[last + 1 :]
@@ -87,6 +91,7 @@ class Scene:
             self._empty_parts(makers),
             self._misread_batch(held),
             self._clashes_of_sizes(readings, shapes.Inputs.of(readings, held), arguments),
+            [self._check and checks.clash_of(self._check, False)],
         )
         for says, advice in islice(filter(None, clashes), 1):
             yield Finding(Code.OPERANDS, "note", says, help=advice)
@@ -188,7 +193,12 @@ class Scene:
             operands = (
                 [self._error.obj] if isinstance(self._error, AttributeError) else map(self._value, self._operands)
             )
-            candidates += [it for it in operands if re.search(rf"\b{re.escape(type(it).__name__)}\b", message)]
+            candidates += [
+                it
+                for it in operands
+                if re.search(rf"\b{re.escape(type(it).__name__)}\b", message)
+                or (_item_type(it) == "bytes" and "bytes" in message)
+            ]
         elif re.search(r"\b(tuple|list)\b", message):
             candidates += [it for it in self._frame.f_locals.values() if _item_type(it) == "Tensor" and len(it) == 1]
         for value in candidates:
@@ -202,7 +212,7 @@ class Scene:
                 )
                 advice = (
                     "if the model does not need this field, leave it out of the batch or of this call; if it does, "
-                )
+                ) * (_item_type(value) != "bytes")
                 if _item_type(value) == "Tensor" and kind.length == 1:
                     advice, cure = "", "give it as the tensor itself; a comma at the end of a line makes a tuple of one"
                 yield Finding(Code.FIELD_NOT_TAKEN, "warning", clean(says), paths[0], help=advice + cure)

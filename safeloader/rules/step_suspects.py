@@ -328,6 +328,46 @@ def unequal_pair(
                 return
 
 
+def uneven_labels(readings: Sequence[Reading], held: Held, message: str) -> Iterator[Finding]:
+    """A loss that mines pairs lays them out in one row for each sample. The error names how many there are."""
+    total = re.search(r"invalid for input (?:of size|with) (\d+)", message)
+    for reading in readings if total else ():
+        if reading.values[0].shape == (held.size,) and "int" in str(reading.values[0].dtype):
+            counts = Counter(numbers_of(reading.field.whole).tolist()).values()
+            alike = sum(count * count for count in counts)
+            if (
+                total
+                and min(counts) < max(counts)
+                and int(total[1]) in (alike, alike - held.size, held.size**2 - alike)
+            ):
+                says = (
+                    f"holds some labels {max(counts)} times and others {min(counts)}, so rows of pairs differ in length"
+                )
+                advice = (
+                    "this line needs the same number of samples of each label; draw batches with a sampler that gives "
+                    "that (P labels, K samples each), and give it the loader's batch_size"
+                )
+                yield suspect(Code.SHAPE_MISMATCH, says, reading, [], held, advice)
+
+
+def size_of_an_earlier_batch(
+    readings: Sequence[Reading], held: Held, earlier: Sequence[dict[str, Value]], job: Job, message: str
+) -> Iterator[Finding]:
+    """The error sets this batch's size against one that the step has kept. A short last batch has its own rule."""
+    numbers = set(map(int, re.findall(r"\d+", message)))
+    for reading in readings if held.size >= (getattr(job.sampler, "batch_size", None) or 0) else ():
+        now = (reading.values[0].shape or (0,))[0] if reading.field.whole is not None else 0
+        before = [(it[reading.field.path].shape or (0,))[0] for it in earlier if reading.field.path in it]
+        if before and len({now, before[0]} & numbers - {0, 1}) == 2 and now not in before:
+            says = f"has {now} rows, and the error sets that against {before[0]}, as the first batch had"
+            advice = (
+                "the step seems to keep something of that size, such as a hidden state or a cache; make it anew for "
+                "each batch, or give every batch one size"
+            )
+            yield suspect(Code.SHAPE_MISMATCH, says, reading, [], held, advice)
+            return
+
+
 def unlike_another_loop(own: dict[str, Value], others: Sequence[dict[str, Value]]) -> Iterator[Finding]:
     """For a first batch. The other loop may have fed another model, so this is only a note."""
     for path, now in own.items() if all(list(it) == list(own) for it in others) else ():

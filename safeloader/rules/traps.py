@@ -168,7 +168,7 @@ def _near_key(facts: Facts) -> object:
     for value in facts.values.values() if facts.raised("KeyError") and key.startswith("'") else ():
         keys = {other.lower(): other for other in value.keys or ()}
         for near in difflib.get_close_matches(key.lower(), keys, 1, 0.85):
-            if keys[near] != key and re.findall(r"\d+", near) == re.findall(r"\d+", key):
+            if keys[near] != key and len(key) > len("'a'") and re.findall(r"\d+", near) == re.findall(r"\d+", key):
                 return f"{key} is not a key, but {keys[near]} is"
     return None
 
@@ -289,8 +289,11 @@ TRAPS = {
     ),
     "no token to pad with": Trap(
         lambda facts: (
-            facts.failure.calls[-1:] == ("transformers._get_padding_truncation_strategies",)
-            and "pad_token" in facts.failure.error.message
+            (
+                facts.failure.calls[-1:] == ("transformers._get_padding_truncation_strategies",)
+                and "pad_token" in facts.failure.error.message
+            )
+            or _none_from(r"\.pad_token(_id)?$")(facts)
         ),
         "this tokenizer has no token to pad with; set tokenizer.pad_token = tokenizer.eos_token, or add one",
         is_the_codes=True,
@@ -357,6 +360,14 @@ TRAPS = {
         "this line expects an opened image, and is given its name or its record; call Image.open first, or in Hugging "
         'Face datasets .cast_column("image", datasets.Image())',
     ),
+    "a tensor of bytes": Trap(
+        lambda facts: (
+            _wrong_input(("ToTensor",), "tensor")(facts)
+            and facts.failure.step
+            and facts.failure.step.given.dtype == "uint8"
+        ),
+        "ToTensor takes an image or an array, and is given a uint8 tensor; put ToPILImage() first in the list",
+    ),
     "a tensor twice": Trap(
         _wrong_input(("ToTensor", "PILToTensor"), "tensor"), "{} is given a tensor; leave it out, or convert only once"
     ),
@@ -384,22 +395,6 @@ TRAPS = {
             and _in_a_call_of(facts, r"self\.transforms\(")
         ),
         "transforms= is called with the image and its target; pass one that takes only the image as transform=",
-    ),
-    "a setting that the data does not meet": Trap(
-        lambda facts: (
-            facts.is_common
-            and facts.raised("AssertionError")
-            and facts.named(lambda value: value.family == "number")
-            and next(
-                (
-                    it
-                    for it in facts.values
-                    if _in_a_call_of(facts, rf"^assert .* == {re.escape(it)}(,|$)") and it.startswith("self.")
-                ),
-                None,
-            )
-        ),
-        "the data does not have the value that `{}` asks for; change that setting, or prepare the data for it",
     ),
     "a tensor for an array": Trap(
         lambda facts: _step_is_given(facts, ("albumentations",), (), "tensor"),

@@ -1,0 +1,68 @@
+"""What to do about an `assert` or a `raise` of the user's, given the comparison that failed.
+
+Nothing shows whether the data or the limit is wrong, so there is a cure for each.
+"""
+
+from __future__ import annotations
+
+import re
+
+from ..introspect.checks import Check, Side
+from .verdict import listed
+
+_OF_AXES = re.compile(r"\.ndim$|\.(n?dim|ndimension)\(\)$|^len\(.*\.(shape|size\(\))\)$")
+_OF_A_SIZE = re.compile(r"len\b|shape|size|width|height|frames|duration|length|(^|[._])[hw]\d?$", re.I)
+_OF_A_RATE = re.compile(r"(^|[._])(sr|fs)$|rate", re.I)
+
+
+def clash_of(check: Check, is_one: bool) -> tuple[str, str] | None:
+    """What was seen, and what to do. `is_one` is False when many samples fail alike."""
+    left, operator, right, place = check
+    if (cures := _cures(check)) is None:
+        return None
+    has = " and ".join(f"`{it.text}` is {_shown(it)}" for it in (left, right) if not it.is_a_literal)
+    cures += ["leave such samples out"] * (is_one and not left.is_a_setting)
+    return f"the check at {place} needs `{left.text} {operator} {right.text}`, where {has}", ", or ".join(cures)
+
+
+def _shown(side: Side) -> str:
+    return f"a {side.value.type} of {listed(side.value.keys, 6)}" if side.value.keys else side.value.text
+
+
+def _cures(check: Check) -> list[str] | None:
+    left, operator, right, _ = check
+    if _OF_A_SIZE.search(right.text) and not (right.is_a_setting or _OF_A_SIZE.search(left.text) or "in" in operator):
+        left, operator, right, _ = check.turned()
+    if operator in ("!=", "not in") or "none" in (left.value.family, right.value.family) or left.is_a_literal:
+        return None
+    if left.is_a_setting:
+        return [f"change `{left.text}`" + f" or `{right.text}`" * (not right.is_a_literal) + " where it is set"]
+    change = {">": "lower", "<": "raise", "=": "change", "i": "add it to"}[operator[0]]
+    setting = [f"{change} `{right.text}`"] * (right.is_a_setting and not right.is_a_literal)
+    wanted = right.value.text
+    if operator == "in":
+        return ["correct it in the data, or map it to one of those", *setting]
+    if left.text.endswith(".mode") and right.is_a_setting:
+        return [f"call .convert({wanted}) on the image after opening it", "save the files in that mode"]
+    if left.text.endswith(".dtype"):
+        return ["convert it to that dtype before this line"]
+    if _OF_A_RATE.search(left.text) and right.is_a_setting and operator == "==":
+        return [f"resample the data to {wanted}", *setting]
+    if _OF_AXES.search(left.text):
+        return ["add or drop an axis where it is read; a grey image and a mono recording have one less than others"]
+    if _OF_A_SIZE.search(left.text) or left.value.family == "sequence":
+        if not right.is_a_setting and operator == "==":
+            return ["resize, cut or pad one to the other's size", "correct the data so that the two belong together"]
+        if operator == "==":
+            return [f"give the data that size ({wanted})", *(setting or ["change the check"])]
+        if operator[0] == ">":
+            return ["the data is too small or too short: pad it", *(setting or ["have the code ask for less of it"])]
+        return ["the data is too large or too long: cut or shrink it", *setting]
+    if operator == "==" and right.is_a_setting:
+        return ["correct the data", *(setting or ["widen the check, if such data is right"])]
+    if operator == "==":
+        return [
+            "correct the data or the step that makes them differ",
+            "relax the check, if that difference is harmless",
+        ]
+    return ["correct or clip the value, or scale it if it is in another unit", *setting]

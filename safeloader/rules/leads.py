@@ -1,0 +1,161 @@
+"""What the study of a failing expression leads to, in a sample's code or in collate_fn."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+from ..core.contrast import broken_relation, difference, is_out_of_range
+from ..core.controls import Controls, Provenance
+from ..core.failure import Case, Failure, Replay, Signs
+from ..core.mismatch import Repair
+from ..core.position import Stage
+from ..introspect.frames import Frame
+from ..introspect.values import Value, describe, show_range, spanning
+from ..report import Code, Finding
+from . import files, lookups, operands, provenance
+from .traps import Facts, trap_in
+from .verdict import Lead, in_words, listed, values_read
+
+_MOST_DIFFERENCES = 2
+_ENOUGH_HEALTHY = 3
+
+
+def facts_of(failure: Failure, case: Case, again: Replay) -> Facts:
+    controls = again.controls
+    values = controls.operands or values_read(failure.frames)
+    own = {str(sample.inner_index) for sample in failure.samples.values()}
+    differing, has_enough = [], len(controls.passed) >= _ENOUGH_HEALTHY or failure.stage is Stage.COLLATE
+    # Before a crop, the size that matters is the one that it is given.
+    ignored = (None, "size") if failure.step and failure.step.size else (None,)
+    for name, value in (controls.operands or {}).items() if has_enough else ():
+        usual = [operands[name] for operands in controls.healthy_operands if name in operands]
+        is_the_index = name.isidentifier() and value.text in own
+        differs = difference(value, usual) not in ignored or is_out_of_range(value, usual)
+        if len(usual) >= _ENOUGH_HEALTHY and not is_the_index and differs:
+            differing.append((name, value, usual[0]))
+    steps = again.traces[0].steps if again.traces and controls.step_outputs else ()
+    # The user's own function, where it only hands on what a library gave.
+    from_the_mark = list(itertools.dropwhile(lambda step: not step.first_difference, steps))[:2]
+    names = [step.name for step in from_the_mark if step.place and step.output == from_the_mark[0].output]
+    marked = next(iter(names + [step.name for step in from_the_mark]), None)
+    outputs = [("", *controls.step_outputs)] if controls.step_outputs else []
+    dataset, makers = describe(case.job.dataset), [line for _, line in controls.makers]
+    return Facts(failure, values, differing + outputs, marked, dataset, signs=again.signs, makers=makers)
+
+
+def lead_in(facts: Facts, case: Case, controls: Controls, is_one: bool) -> Lead | None:
+    """Where no trap is known."""
+    failure = facts.failure
+    found, leads = controls.provenance, list[Lead | None]()
+    if found and (found.swallowed or explains(found, facts, controls)):
+        leads.append(provenance.lead_on(found, is_one))
+    if failure.absent:
+        own = [str(sample.inner_index) for sample in failure.samples.values()] or case.listing(failure.raised or [0])
+        leads.append(lookups.lead_on(failure.absent, is_one, own[0]))
+    if controls.repair:
+        leads.insert(len(leads) - bool(failure.absent and failure.absent.kind != "module"), _lead_on(controls.repair))
+    if (test := controls.detour) is not None and not (facts.differing and operands.advice_on(facts, controls, is_one)):
+        says = f"the error comes from a branch that the test at {test.place} chooses, and that no healthy sample takes"
+        cure = "fix the code in that branch" + ", or leave out samples that meet the test" * is_one
+        others = next(filter(None, leads), None)
+        return Lead(
+            f"{says}; {cure}" + (f". There, {others.advice}" if others else ""),
+            [test, *(others.lines if others else ())],
+        )
+    return next(filter(None, leads), None)
+
+
+def explains(found: Provenance, facts: Facts, controls: Controls) -> bool:
+    """What is None or empty in healthy samples too explains nothing."""
+    if found.kind == "negative":
+        return True
+    nothing = [name for name, it in facts.values.items() if (it.family == "none" if found.is_none else it.empty)]
+    usual = {
+        name
+        for operands in controls.healthy_operands
+        for name, it in operands.items()
+        if it.empty or it.family == "none"
+    }
+    error = facts.failure.error
+    is_meant = (
+        found.is_none or controls.healthy_operands or operands.NOTHING_THERE.search(f"{error.type} {error.message}")
+    )
+    return bool(is_meant) and not (nothing and usual.issuperset(nothing))
+
+
+def _lead_on(repair: Repair) -> Lead:
+    if repair.kind == "keys":
+        keys = listed([repr(key) for key in repair.details])
+        return Lead(f"the call was seen to pass without {keys}; pass it only the other keys of `{repair.names[0]}`")
+    if repair.kind == "transform":
+        takes = f"it was seen to pass with `{repair.code.format('x')}`; put that conversion before it"
+        return Lead(f"{repair.details[0]} cannot take {in_words(repair.given)}, and {takes}")
+    if repair.kind == "one less":
+        return Lead(
+            f"`{repair.names[0]}` reaches one past the last, and the line was seen to pass with 1 less. If it comes "
+            "from rounding or from a count, clamp it; if the numbers start at 1, subtract 1 from all"
+        )
+    has = f"`{repair.names[0]}` is {in_words(repair.given)}"
+    return Lead(f"{has}, which this line cannot take; it was seen to pass with {repair.quoted}")
+
+
+def makers_quoted_in(controls: Controls, text: str | None) -> list[Frame]:
+    """Of the variables that the text quotes."""
+    quoted = set(re.findall(r"(?:self\.)?\w+", " ".join(re.findall(r"`([^`]*)`", text or ""))))
+    return list({line.place: line for name, line in controls.makers if name in quoted}.values())[:_MOST_DIFFERENCES]
+
+
+def differences(facts: Facts, controls: Controls) -> list[Finding]:
+    """An expression that differs only because a part of it does says nothing more."""
+    names = [name for name, _, _ in facts.differing if name]
+    lines = []
+    for name, odd, _ in facts.differing:
+        if name and not any(
+            other != name and re.search(rf"(?<![\w.]){re.escape(other)}(?!\w)", name) for other in names
+        ):
+            usual = [operands[name] for operands in controls.healthy_operands if name in operands]
+            lines.append(f"`{name}` {_beside(odd, usual)}")
+    if not lines and controls.operands and (relation := broken_relation(controls.operands, controls.healthy_operands)):
+        lines.append(
+            str(
+                relation._replace(
+                    first=f"`{relation.first}`", second=f"`{relation.second}`", healthy=len(controls.passed)
+                )
+            )
+        )
+    return [Finding(Code.DIFFERS, "note", line) for line in lines[:_MOST_DIFFERENCES]]
+
+
+def _beside(odd: Value, usual: list[Value]) -> str:
+    if difference(odd, usual) == "keys" and odd.keys is not None and usual[0].keys is not None:
+        lacks, extra = (
+            sorted(set(one) - set(two)) for one, two in ((usual[0].keys, odd.keys), (odd.keys, usual[0].keys))
+        )
+        return (
+            f"lacks {listed(lacks)}, which healthy samples have"
+            if lacks
+            else f"has {listed(extra)}, which healthy samples lack"
+        )
+    if odd.extent and difference(odd, usual) in (None, "size") and is_out_of_range(odd, usual):
+        others = spanning([value.extent for value in usual if value.extent])
+        return f"holds {show_range(odd.extent)}; in healthy samples: {show_range(others)}"
+    texts = list(dict.fromkeys(value.text for value in usual))
+    return f"is {odd.text}; in healthy samples: {', '.join(texts[:2] + ['...'] * (len(texts) > 2))}"
+
+
+def in_collate_fn(failure: Failure, case: Case, again: Replay, is_one: bool) -> Lead | None:
+    """`is_one` is False when it fails on every sample."""
+    controls = again.controls
+    facts = facts_of(failure, case, again)._replace(is_common=not is_one, collate_fn=case.job.collate_fn)
+    if cure := trap_in(facts._replace(differing=[it for it in facts.differing if it[0]], signs=Signs()))[1]:
+        lead = Lead(cure)
+    elif failure.file_fault:
+        lead = Lead(files.advice_on(failure.file_fault, is_one)[1])
+    elif found := lead_in(facts, case, controls, is_one):
+        lead = found
+    elif cure := operands.advice_on(facts, controls, is_one):
+        lead = Lead(cure)
+    else:
+        return None
+    return lead._replace(lines=lead.lines or makers_quoted_in(controls, lead.advice))
