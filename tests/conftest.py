@@ -1,5 +1,7 @@
 import gc
 import multiprocessing
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -41,3 +43,10 @@ def second_runs(request, monkeypatch):
     if request.param == "a fork" and not sandbox.CAN_FORK:
         pytest.skip("needs Linux")
     monkeypatch.setattr(sandbox, "CAN_FORK", request.param == "a fork")
+
+
+@pytest.fixture(scope="session")
+def landlock():
+    code = "from safeloader._compat.disposable import forbid_changes; raise SystemExit(not forbid_changes())"
+    if sys.platform != "linux" or subprocess.run([sys.executable, "-c", code], check=False).returncode:
+        pytest.skip("needs a kernel that can refuse writes")

@@ -535,3 +535,62 @@ def test_a_check_in_the_step():
         assert batch.shape[1] <= 4
 
     assert "cut or shrink" in str(stepped(torch.zeros(8, 6), step))
+
+
+def for_one(batch):
+    _, labels = batch
+    return labels.item()
+
+
+def four_axes(batch):
+    images, _ = batch
+    _, _, height, _ = images.shape
+    return height
+
+
+def masked(batch):
+    images, masks = batch
+    return images * masks
+
+
+def looped(batch):
+    _, targets = batch
+    return [target.items() for target in targets]
+
+
+def flattened(batch):
+    images, masks = batch
+    return functional.binary_cross_entropy(images[..., :16, :16].flatten(), masks.flatten())
+
+
+@pytest.mark.parametrize(
+    ("sample", "step", "says"),
+    [
+        ((0, 1), for_one, "pass batch_size=1"),
+        ((torch.zeros(6, 6), 1), four_axes, "needs more axes"),
+        ((torch.zeros(2, 3, 6, 6), 1), four_axes, ".flatten(0, 1)"),
+        ((torch.zeros(3, 6, 6), torch.zeros(5, 5)), masked, "bring the two to one size"),
+        ((torch.zeros(1, 22, 22), torch.zeros(22, 22)), flattened, "22 by 22, for which the model gives 16 by 16"),
+    ],
+)
+def test_what_the_failing_expression_of_a_step_shows(sample, step, says):
+    assert says in " ".join(str(stepped([sample] * 8, step)).split())
+
+
+@pytest.mark.parametrize(
+    ("sample", "step", "says"),
+    [
+        ((torch.zeros(3, 6, 6), torch.zeros(6, 6)), masked, "seen to pass with `masks.unsqueeze(1)`"),
+        ((0, {"boxes": torch.zeros(1, 4)}), looped, "tuple(zip(*samples))"),
+    ],
+)
+def test_a_steps_expression_is_evaluated_again(sample, step, says, landlock):
+    assert says in " ".join(str(stepped([sample] * 8, step)).split())
+
+
+def test_a_loop_that_unpacks_more_than_the_batch_has():
+    loader = SafeLoader([(0, 1)] * 8, 4)
+    with pytest.raises(ValueError, match="unpack") as caught, loader.explain():
+        for _, _, _ in loader:
+            pass
+    assert "the batch has 2 items" in report_of(caught.value).summary

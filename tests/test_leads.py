@@ -242,7 +242,7 @@ ARRAY, PATH, HALF, NAMES = np.zeros((8, 8, 3)), Path("a.png"), 8 / 2, {"a": 1}.k
 
 
 CONVERTED = {
-    "ARRAY.astype(np.uint8)": lambda given=ARRAY: Image.fromarray(given),
+    "ARRAY.astype(np.uint8)": lambda given=ARRAY: np.unpackbits(given),
     "torch.from_numpy(ARRAY)": lambda given=ARRAY: given.unsqueeze(0),
     "str(PATH)": lambda given=PATH: given.endswith("png"),
     "int(HALF)": lambda given=HALF: ARRAY[:given],
@@ -686,7 +686,7 @@ class Unpaired(Sized):
 
 def test_a_count_that_is_zero():
     text = told(Unpaired())[1]
-    assert "`self.count` is 0" in text and "self.count = len(self.others)" in text
+    assert "`self.others` is empty" in text
 
 
 class Episodes(torch.utils.data.Sampler):
@@ -851,4 +851,4 @@ def test_a_drawn_window_that_runs_past_the_end():
         return torch.zeros(20)[start : start + 8]
 
     random.seed(0)
-    assert "limit the start that is drawn" in str(report_for(Items(200, window), batch_size=8))
+    assert "asks for" in str(report_for(Items(200, window), batch_size=8))

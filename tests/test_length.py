@@ -2,8 +2,6 @@
 
 import glob
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -173,17 +171,6 @@ def test_run_explains_a_length_that_the_script_itself_asks_for(tmp_path):
     """
     status, output = run_python(tmp_path, "-m", "safeloader", "run", write_script(tmp_path, source))
     assert status == 1 and "returns -18" in output and "len(self.rows) = 30, self.window = 48" in output
-
-
-def _kernel_can_refuse_writes():
-    code = "from safeloader._compat.disposable import forbid_changes; raise SystemExit(not forbid_changes())"
-    return sys.platform == "linux" and not subprocess.run([sys.executable, "-c", code], check=False).returncode
-
-
-@pytest.fixture(scope="module")
-def landlock():
-    if not _kernel_can_refuse_writes():
-        pytest.skip("needs Landlock")
 
 
 def pairs_in(root, names, suffix):

@@ -1,10 +1,14 @@
 """What the failing expression shows: a failed check, a number below 0, an index past the end; also in collate_fn."""
 
+import json
+import plistlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Items, report_for
+from support import Items, report_for, workers
 from test_leads import loads, told
 from torch.utils.data import IterableDataset
 
@@ -157,12 +161,12 @@ def test_a_conversion_for_an_assignment():
 
 def test_a_file_that_only_its_reader_refuses(tmp_path):
     for index in range(12):
-        torch.save(torch.zeros(4), tmp_path / f"{index}.pt")
-    (tmp_path / "5.pt").write_bytes((tmp_path / "5.pt").read_bytes().replace(b"/data/0", b"/data/7"))
+        (tmp_path / f"{index}.plist").write_bytes(b"?" if index == 5 else plistlib.dumps(index))
 
     def load(index):
-        path = tmp_path / f"{index}.pt"
-        return torch.load(path, weights_only=True)
+        path = tmp_path / f"{index}.plist"
+        with open(path, "rb") as file:
+            return plistlib.load(file)
 
     assert "takes the files of healthy samples, and not" in told(load)[0].findings[0].help
 
@@ -198,3 +202,168 @@ def test_a_none_that_collate_fn_makes():
         return ordered[0]
 
     assert "works in place" in told(float, collate_fn=collate)[1]
+
+
+def split(line):
+    _, label = line.split(" ")
+    return label
+
+
+def folder(path):
+    return path.split("/")[-2]
+
+
+def filled(rows, room=4):
+    table = np.zeros((room, 5))
+    table[: len(rows)] = rows
+    return table
+
+
+def number(text):
+    return int(text)
+
+
+def rows_of(values):
+    return values.reshape(-1, 5).sum()
+
+
+def share(total):
+    return 1 / total
+
+
+def record(line):
+    return json.loads(line)
+
+
+def boxes_of(entry):
+    return entry["boxes"]
+
+
+def turned(image):
+    return image.transpose(2, 0, 1)
+
+
+def centred(image, mean):
+    return image - mean
+
+
+def length(sound):
+    return sound.shape[0]
+
+
+def three(item):
+    first, _ = item
+    return first
+
+
+# Each has a function, a value that it takes, one that it refuses, whether only sample 5 has that, and the help.
+REFUSED = [
+    (split, "a.png 1", "my a.png 1", True, "maxsplit=1"),
+    (split, "a.png 1", "a.png\t1", False, "which has no ' ', but has '\\t'"),
+    (folder, "a/b/c", "a\\b\\c", False, "another system's separator"),
+    (number, "1", "label", True, "such a header"),
+    (number, "1", "1.0", True, "read it with float()"),
+    (number, "1", "cat", False, "map the names to numbers"),
+    (float, "0.5", "0,5", True, "it has a comma"),
+    (float, "0.5", "", True, "it is blank"),
+    (record, "1", "\n", True, "skip blank lines"),
+    (lambda label: torch.tensor(label), 1, "cat", False, "holds text, and a tensor takes numbers"),
+    (boxes_of, {"boxes": 1}, [1, 2], False, "takes it for a dict"),
+    (three, (1, 2), (1, 2, 3), False, "name each of them"),
+    (rows_of, np.zeros(10), np.zeros(12), True, "do not make whole rows of 5"),
+    (lambda image: image.view(16), torch.zeros(4, 4), torch.zeros(3, 4, 4), False, "3 times as many"),
+    (filled, np.zeros((3, 5)), np.zeros((6, 5)), True, "make `table` large enough"),
+    (lambda frames: np.stack(frames), [np.zeros(2)] * 2, [np.zeros(2), np.zeros(3)], True, "items of `frames` differ"),
+    (turned, np.zeros((6, 6, 3)), np.zeros((6, 6)), False, "needs more axes"),
+    (lambda image: centred(image, np.ones(3)), np.zeros((6, 6, 3)), np.zeros((3, 6, 6)), False, "[:, None, None]"),
+    (share, 2, 0, True, "`total` is 0, and this line divides by it"),
+    (number, 1.0, float("nan"), True, "`text` has NaN"),
+    (lambda mask: torch.nn.functional.one_hot(mask, 2), torch.tensor([1]), torch.tensor([255]), True, "holds 255"),
+    (length, np.zeros(9), (np.zeros(9), 16000), False, "seen to pass with `sound[0]`"),
+]
+
+
+@pytest.mark.parametrize(("use", "taken", "refused", "is_one", "says"), REFUSED, ids=[row[-1] for row in REFUSED])
+def test_a_value_that_a_line_refuses(use, taken, refused, is_one, says):
+    report = told(lambda index: use(refused if index == 5 or not is_one else taken))[0]
+    assert says in report.findings[0].help and report.indices == (5,) * is_one
+    assert loads(lambda _: use(taken))
+
+
+def test_a_turn_that_passes_by_accident():
+    def kept(index):
+        boxes, keep = np.zeros((3, 4)), np.ones(3 + (index == 5), bool)
+        return boxes[keep].sum()
+
+    assert ".T" not in told(kept)[1]
+
+
+def test_a_column_of_a_table_that_was_not_split():
+    table = pytest.importorskip("pandas").DataFrame({"id;label": ["a;1"] * 12})
+    assert "sep=" in told(lambda index: table.iloc[index, 1])[1]
+
+
+def test_a_window_whose_bounds_are_for_larger_data():
+    def pair(index, scale=4):
+        sharp, start = np.zeros(40 * (scale // 4)), 3 * index
+        return sharp[4 * start : 4 * start + 8]
+
+    assert "of 40, and so" in told(pair, shuffle=True)[1] and loads(lambda index: pair(index, 16))
+
+
+def test_a_none_that_a_call_in_the_returned_tuple_gave():
+    def clip(index):
+        try:
+            return int("x")
+        except ValueError:
+            return None
+
+    def sample(index):
+        return clip(index), index
+
+    assert "an `except` hid" in told(sample)[1]
+
+
+class Counted(Items):
+    def __init__(self, root):
+        super().__init__(12)
+        self.root = Path(root)
+        self.files = list(Path(root).iterdir())
+        self.count = len(self.files)
+
+    def __getitem__(self, index):
+        return index % self.count
+
+
+def test_a_count_of_an_empty_folder(tmp_path):
+    assert "holds nothing" in told(Counted(tmp_path))[1]
+
+
+class Index:
+    def __init__(self, rows=()):
+        self.rows = rows
+
+    def __reduce__(self):
+        return Index, ()
+
+
+class Indexed(Items):
+    def __getitem__(self, index):
+        return self.index.rows[index]
+
+
+def test_an_object_that_pickling_empties():
+    dataset = Indexed(12)
+    dataset.index = Index(range(12))
+    report, text = told(dataset, **workers(1, "spawn"))
+    assert report.indices == () and "these lines use self.index" in text
+
+
+class Lines(IterableDataset):
+    def __iter__(self):
+        line = "a,1"
+        yield line.split(" ")[1]
+
+
+def test_the_operands_in_a_stream():
+    assert "but has ','" in " ".join(str(report_for(Lines())).split())

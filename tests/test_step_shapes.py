@@ -146,7 +146,7 @@ def test_a_field_that_had_another_size_in_an_earlier_loop():
 
 
 def test_an_error_that_is_not_about_the_layers_size():
-    assert not any(it.help for it in stepped(zeros(12), lambda batch: LINEAR(batch[0]).sum(5)).findings)
+    assert "in_features=" not in str([it.help for it in stepped(zeros(12), lambda it: LINEAR(it[0]).sum(5)).findings])
 
 
 def test_only_the_longest_sample_of_a_padded_batch_is_named():

@@ -1,6 +1,7 @@
 """Each known trap gets its advice, and following the advice lets the epoch finish."""
 
 import functools
+import importlib.util
 import io
 import random
 import re
@@ -12,7 +13,7 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 from support import Items, needs_fork, report_for, workers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from safeloader import SafeLoader, report_of
 from safeloader.rules.traps import TRAPS
@@ -233,13 +234,37 @@ def sides(index, fixed):
     return height * width
 
 
-def three_items(index, fixed):
-    item = (index, "a", "b")
+def choose(options, fixed):
     if fixed:
-        number, *_ = item
-    else:
-        number, _ = item
-    return number
+        return random.choice(options)
+    return np.random.choice(options)
+
+
+def width(index, fixed):
+    image = np.zeros((4, 6))
+    return image.shape[1] if fixed else image.size[0]
+
+
+def pickled(index, fixed):
+    np.save(file := io.BytesIO(), np.array({"a": 1}))
+    file.seek(0)
+    return np.load(file, allow_pickle=fixed).item()
+
+
+def with_a_target(index, fixed):
+    transforms = pytest.importorskip("torchvision.transforms")
+    steps = transforms.Compose([transforms.ToTensor()])
+    return steps(picture(0)) if fixed else steps(picture(0), {})
+
+
+def blank_label(index, fixed):
+    transforms = pytest.importorskip("torchvision.transforms")
+
+    def foreground(label):
+        return label[:, label[0].any(1)]
+
+    label = torch.full((1, 12, 12), index != 5 or fixed)
+    return transforms.Compose([foreground, transforms.RandomCrop(8)])(label)
 
 
 def masks(index, fixed):
@@ -249,7 +274,22 @@ def masks(index, fixed):
 
 PROGRAMS = {
     "three channels": masks,
-    "another number of items": three_items,
+    "a choice among sequences": lambda _, fixed: len(choose((None, (0.1, None)), fixed) or ()) * 0,
+    "an array's size": width,
+    "floats for Pillow": lambda _, fixed: Image.fromarray(np.zeros((4, 4, 3), "uint8" if fixed else "float32")).size,
+    "a pickle that is not allowed": pickled,
+    "a name that is not defined": lambda _, fixed: np.e if fixed else numpy.e,  # noqa: F821
+    "a module that is not installed": lambda _, fixed: __import__("math" if fixed else "no_such_module").e,
+    "no image for a transform": composed(
+        lambda t: [t.FiveCrop(8), t.ToTensor()],
+        lambda t: [t.FiveCrop(8), t.Lambda(lambda crops: torch.stack([t.ToTensor()(it) for it in crops]))],
+    ),
+    "a pair for torchvision's Compose": with_a_target,
+    "bytes for Normalize": composed(
+        lambda t: [t.Resize((8, 8)), t.PILToTensor(), t.Normalize(0, 1)],
+        lambda t: [t.Resize((8, 8)), t.ToTensor(), t.Normalize(0, 1)],
+    ),
+    "nothing left to crop": blank_label,
     "colours where two axes are expected": sides,
     "a jitter's numbers": jittered,
     "an id for a position": by_id,
@@ -310,6 +350,11 @@ def dataset_for(name, fixed):
     if name == "no collection of samples":
         splits = {"train": list(range(12)), "test": [0], "validation": [0]}
         return splits["train"] if fixed else splits
+    if name == "a table for a dataset":
+        table = pytest.importorskip("pandas").DataFrame({"a": range(12)})
+        return table.to_numpy() if fixed else table
+    if name == "no __getitem__":
+        return type("Own", (Dataset,), {"__len__": lambda _: 12, "__getitem__" if fixed else "getitem": lambda *_: 0})()
     if name == "a loader for a dataset":
         return DataLoader(range(12)).dataset if fixed else DataLoader(range(12))
     return Items(12, make=functools.partial(PROGRAMS[name], fixed=fixed))
@@ -329,6 +374,8 @@ TESTED_APART = (  # below, and with the frameworks
     "transforms for transform",
     "text that is not tokenized",
     "no token to pad with",
+    "dicts that are zipped",
+    "no reader in MONAI",
 )
 
 
@@ -515,3 +562,20 @@ def test_an_empty_range_is_not_to_be_drawn_with_replacement():
         return random.sample(range(room), 2)
 
     assert "`room` leaves no room" in report_for(Items(12, starts), batch_size=4).findings[0].help
+
+
+def test_dicts_that_are_zipped():
+    def collate(samples):
+        images, _ = zip(*samples, strict=True)
+        return torch.stack(images)
+
+    report = report_for([{"image": torch.zeros(2), "label": 0}] * 8, batch_size=4, collate_fn=collate)
+    assert "gives their keys" in report.findings[0].help and len(collate([(torch.zeros(2), 0)])) == 1
+
+
+def test_no_reader_in_monai(tmp_path):
+    transforms = pytest.importorskip("monai.transforms")
+    if importlib.util.find_spec("itk"):
+        pytest.skip("itk is installed")
+    (path := tmp_path / "0.mha").write_bytes(b"ObjectType = Image")
+    assert "pip install itk" in report_for(Items(4, lambda _: transforms.LoadImage()(path))).findings[0].help

@@ -22,7 +22,7 @@ def _sign(value: Value) -> int | None:
 # In the order that explains most.
 _ASPECTS: dict[str, Callable[[Value], Hashable]] = {
     "type": lambda value: value.type if value.family in ("other", "record") else value.family,
-    "quirk": lambda value: value.quirk,
+    "quirk": lambda value: value.family != "sequence" and value.quirk,
     "empty": lambda value: value.empty,
     "rank": lambda value: value.shape and len(value.shape),
     "dtype": lambda value: value.dtype,

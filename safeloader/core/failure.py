@@ -31,7 +31,7 @@ from ..introspect.frames import (
 )
 from ..introspect.indexing import Overrun, locate
 from ..introspect.lookups import Absent, absent_in
-from ..introspect.operands import RaisingStep, raising_step, uncalled_transform
+from ..introspect.operands import RaisingStep, Statement, raising_step, uncalled_transform
 from ..introspect.random_state import RandomState
 from ..introspect.unpicklable import Unpicklable
 from ..introspect.user_code import is_user_file
@@ -39,7 +39,7 @@ from ..introspect.values import Value, fields_of
 from ..report import Error, File, Sample, Trace, Where
 from ..report.indices import LISTED_IN_FULL, plain_index, show_indices
 from .contrast import Relation
-from .controls import Controls
+from .controls import Controls, Operands
 from .crash_policy import WorkerState
 from .job import Job
 from .mismatch import Mismatch, Record, Repair, Shrunk
@@ -92,6 +92,7 @@ class Failure:
     uncalled_transform: str | None = None
     absent: Absent | None = None
     check: Check | None = None
+    operands: Operands | None = None  # where no second run will evaluate them
     calls: tuple[str, ...] = ()  # the innermost functions, as package.name
     paths: tuple[str, ...] = ()  # the files that it may have been reading
     paths_being_read: tuple[str, ...] = ()  # on the failing line itself
@@ -149,7 +150,10 @@ class Failure:
             failure.note_files(error)
             with contextlib.suppress(Exception):
                 failure.absent = absent_in(error, secrets)
-                failure.check = None if failure.is_cuda_error else check_behind(error, secrets)
+                if not failure.is_cuda_error:
+                    failure.check = check_behind(error, secrets)
+                    if (stage is Stage.ITER or failure.is_a_retry) and (statement := Statement.of(error)):
+                        failure.operands = statement.operands(statement.frame, secrets, None)
         failure.error = exceptions.record(error, secrets)
         return failure
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import ClassVar
 
+from ..core.controls import Controls
 from ..core.errors import SafeLoaderError, SafeLoaderWarning, carrier_of_the_report, warning_with, with_report
 from ..core.job import current_rank
 from ..core.options import Options
@@ -154,7 +155,7 @@ def explained(error: BaseException, *histories: History) -> BaseException:
     is_the_steps = is_an_exit or (isinstance(error, Exception) and not isinstance(error, StopIteration))
     holding = [history for history in histories if history.in_hand.batches and history.in_hand.job]
     if is_the_steps and holding and carrier_of_the_report(error) is None:
-        from ..rerun.step import look_again
+        from ..rerun.step import look_again, study
         from ..rules.step import Evidence
 
         with contextlib.suppress(Exception):  # the batch is the user's, and must not hide their error
@@ -165,7 +166,11 @@ def explained(error: BaseException, *histories: History) -> BaseException:
                 in_hand.reported = in_hand.batches[-1].number
                 slowest = history.timing.frozen(0, 0).slowest
                 again = look_again(evidence.job, evidence.question, slowest[-1].seconds if slowest else 0.0)
-                twin = Reporter(evidence.job.options, history).on(error, report := evidence.report(again))
+                report = evidence.report(again)
+                if evidence.statement and not any(finding.help for finding in report.findings):
+                    may_run = evidence.job.options.replay
+                    report = evidence.report(again, study(error, evidence.statement) if may_run else Controls())
+                twin = Reporter(evidence.job.options, history).on(error, report)
                 if not is_an_exit:
                     return twin
                 print(report, file=sys.stderr)

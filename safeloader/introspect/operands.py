@@ -2,7 +2,7 @@
 
 Python 3.11 and later say which expression of a statement raised; on 3.10 the whole statement or lambda stands for
 it. For a `raise`, it is the condition that led there. Evaluating an operand may run the user's code, so only a second
-run does.
+run does; elsewhere only stored data is measured and compared.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _HAS_COLUMNS = hasattr(CodeType, "co_positions")
 _COMPREHENSIONS, _OWN_FRAME, _MOST_ITEMS = (ast.ListComp, ast.SetComp, ast.DictComp), ("comp>", "<genexpr>"), 600
 _PURE = re.compile(
     r"index|int|float|str|len|ord|split|strip|lower|upper|join|decode|m(in|ax)|sum|abs|all|any|size|n?dim|numel|item|unique"
-    r"|(array_)?equal|allclose|\w*[tT]ensor|(as)?array|from_numpy|(un)?squeeze|view|reshape|transpose|permute|stack|cat"
+    r"|(array_)?equal|allclose|\w*[tT]ensor|(as)?array|from_numpy|(un)?squeeze|view|reshape|transpose|permute|stack|cat|items|to|cuda"
 )
 _SETTINGS = re.compile(r"self|cfg|conf\w*|args|opts?|options|h?params|hps?")
 # A second call would give another value, or change one.
@@ -72,7 +72,7 @@ class Statement(NamedTuple):
             return cls(frame, conditions[-1], _lines(conditions[-1])) if conditions else None
         return cls(frame, failed, range(statement.lineno, line + 1))
 
-    def namespace(self, frame: FrameType) -> dict[str, object]:
+    def namespace(self, frame: FrameType, may_run: bool = True) -> dict[str, object]:
         """From Python 3.12 a comprehension's variables are gone after an error, so its item is found again.
 
         In another sample's frame the comprehension is yet to run, and its first item stands for all.
@@ -84,24 +84,28 @@ class Statement(NamedTuple):
             if not any(it is self.failed for part in parts for it in ast.walk(part)):
                 continue
             bound = {it.id for each in node.generators for it in ast.walk(each.target) if isinstance(it, ast.Name)}
-            tries = (namespace | item for item in _items_of(node.generators, bound, namespace))
+            tries = (namespace | item for item in (_items_of(node.generators, bound, namespace) if may_run else ()))
             if frame is self.frame:
                 is_pure = all(map(_PURE.fullmatch, _calls_in(self.failed)))
                 tries = (it for it in tries if is_pure and evaluated(cast(Any, self.failed), it) is MISSING)
             namespace = next(tries, {name: value for name, value in namespace.items() if name not in bound})
         return namespace
 
-    def operands(self, frame: FrameType, secrets: Secrets, has_drawn: Callable[[], bool]) -> dict[str, Value]:
-        """`frame` may be another sample's. `has_drawn` tells of random draws since it was last asked."""
-        namespace, found = self.namespace(frame), dict[str, Value]()
+    def operands(self, frame: FrameType, secrets: Secrets, has_drawn: Callable[[], bool] | None) -> dict[str, Value]:
+        """`frame` may be another sample's. `has_drawn` tells of random draws since it was last asked.
+
+        Without it this is no second run, and only what is harmless is evaluated.
+        """
+        namespace, found = self.namespace(frame, has_drawn is not None), dict[str, Value]()
+        evaluate = evaluated if has_drawn else evaluated_harmlessly
         for node in itertools.islice(operands_of(self.failed, _DEEPEST), 3 * _MOST_OPERANDS):
             name = clean(secrets.hide(ast.unparse(node)), 60)
             is_a_literal = not any(isinstance(part, ast.Name | ast.Dict) for part in ast.walk(node))
             if is_a_literal or name in found or len(found) == _MOST_OPERANDS:
                 continue
-            if (value := evaluated(node, namespace)) is MISSING:
+            if (value := evaluate(node, namespace)) is MISSING:
                 continue
-            is_chance = any(isinstance(part, ast.Call) for part in ast.walk(node)) and has_drawn()
+            is_chance = has_drawn and any(isinstance(part, ast.Call) for part in ast.walk(node)) and has_drawn()
             described = detail(secrets.hide(value[:20_000]) if type(value) is str else value, name)
             # With other draws only the outline is sure to be that of the real call.
             is_sure = not is_chance or (type(value) in (tuple, dict) and not described.text.startswith("("))

@@ -7,7 +7,7 @@ import pickle
 import random
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,6 +141,16 @@ class RandomStreams:
             except Exception:
                 refused.append(name)
         return refused
+
+    def watch_for_draws(self) -> Callable[[], bool]:
+        """A function that tells of draws since it was last called."""
+        last = [self.current()]
+
+        def has_drawn() -> bool:
+            last.append(self.current())
+            return not last.pop(0).is_same_as(last[0])
+
+        return has_drawn
 
     def reseed(self, seed: int) -> None:
         for number, generator in enumerate(() if self._is_left_alone else self.generators):

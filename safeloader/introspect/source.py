@@ -183,6 +183,7 @@ def _names_in(function: ast.FunctionDef, method: FunctionType, instance: object,
     targets = [ast.unparse(target) for target, _ in pairs]
     for target, value in pairs:  # `self.root = root` has kept the argument
         is_kept = isinstance(target, ast.Attribute) and targets.count(ast.unparse(target)) == 1
+        value = value.args[0] if isinstance(value, ast.Call) and called_name(value) == "Path" and value.args else value
         if is_kept and isinstance(value, ast.Name) and stores.count(value.id) == 1:
             names[value.id] = attributes_of(instance).get(getattr(target, "attr", ""), MISSING)
     for target, value in pairs:

@@ -33,6 +33,7 @@ ARRAYS = ("tensor", "array", "image")
 _is_a_column = derives_from("pandas", "Series")
 _is_a_table = derives_from("pandas", "NDFrame")
 ROW_LABELS = "row labels that are not 0 to n-1"
+UNLIKE_ITEMS = "items of different sizes"
 _MOST_KEYS, _LARGEST_READ = 200, 20_000_000
 _MOST_FIELDS = 60
 _MOST_PARTS = 24
@@ -55,6 +56,7 @@ class Value(NamedTuple):
     quirk: str | None = None  # what makes an array unusual
     keys: tuple[str, ...] | None = None  # a small mapping's, or a DataFrame's columns
     extent: Range | None = None  # of an array of integers
+    items: tuple[str, ...] = ()  # the first few outlines that differ, in a list or a tuple
 
     @property
     def empty(self) -> bool:
@@ -102,6 +104,8 @@ def detail(value: Any, name: str = "") -> Value:
         if is_short and all(type(item) in (int, float) for item in value):
             numbers = [item if type(item) is int else float(f"{item:.4g}") for item in value]
             return described._replace(text=clean(str(tuple(numbers) if type(value) is tuple else numbers), 60))
+        if type(value) in (tuple, list):
+            return _with_its_items(described, [describe(item) for item in value[:_MOST_KEYS]])
         is_at_hand = described.device in (None, "cpu") and math.prod(described.shape or ()) <= _LARGEST_READ
         if described.family in ("tensor", "array", "number") and is_at_hand and (flaw := _fault_in(value)):
             return described._replace(
@@ -110,6 +114,12 @@ def detail(value: Any, name: str = "") -> Value:
         if described.family in ("tensor", "array") and is_at_hand and "int" in str(described.dtype):
             return described._replace(extent=range_of(value))
     return described
+
+
+def _with_its_items(whole: Value, items: list[Value]) -> Value:
+    sizes = {it.shape or it.length for it in items if it.family in (*ARRAYS, "sequence")}
+    outlines = tuple(dict.fromkeys(it.outline for it in items))[:3]
+    return whole._replace(items=outlines, quirk=UNLIKE_ITEMS if len(sizes) > 1 else None)
 
 
 def _keys(keys: Iterable[object]) -> tuple[str, ...]:

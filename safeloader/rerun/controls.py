@@ -12,7 +12,7 @@ import functools
 import itertools
 import linecache
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -163,12 +163,12 @@ class Experiments:
             found = found._replace(check=check_behind(error, secrets, evaluated))
         if statement is None:
             return found
-        operands = statement.operands(statement.frame, secrets, self._watch_for_draws())
+        operands = statement.operands(statement.frame, secrets, self._random.watch_for_draws())
         return found._replace(operands=operands, makers=_makers(error, statement, secrets))
 
     def _with_a_repair(self, found: Controls, error: BaseException, statement: Statement) -> Controls:
         with self._random.rewound(), contextlib.suppress(Exception):
-            repair = repairs.of_an_expression(statement, found.healthy_operands, self._has_time, message_of(error))
+            repair = repairs.of_an_expression(statement, found.healthy_operands, self._has_time, error)
             if repair is None and not (found.passed or found.healthy_operands):
                 repair = repairs.of_a_transform(error, self._has_time)
             return found._replace(repair=repair)
@@ -206,6 +206,11 @@ class Experiments:
     def provenance_in_the_sample(self, start: RandomState | None, is_none: bool) -> Provenance | None:
         with contextlib.suppress(Exception), self._logged(self._key, start) as log:
             return log.behind_a_sample(is_none)
+        return None
+
+    def short_slice(self, key: object, start: RandomState | None, sizes: Container[int]) -> Provenance | None:
+        with contextlib.suppress(Exception), self._logged(key, start) as log:
+            return log.short_slice(sizes)
         return None
 
     def parting_from(self, healthy: Sequence[object], start: RandomState | None) -> Parting | None:
@@ -308,20 +313,11 @@ class Experiments:
                     began = sandbox.now()
                     entered.add(frame)
                     with self._random.rewound(), contextlib.suppress(Exception):
-                        looks.append(statement.operands(frame, secrets, self._watch_for_draws()))
+                        looks.append(statement.operands(frame, secrets, self._random.watch_for_draws()))
                     spent += sandbox.now() - began
             return frame.f_code is code
 
         return on_event
-
-    def _watch_for_draws(self) -> Callable[[], bool]:
-        last = [self._random.current()]
-
-        def has_drawn() -> bool:
-            last.append(self._random.current())
-            return not last.pop(0).is_same_as(last[0])
-
-        return has_drawn
 
     def partner(self, error: BaseException, has_a_control: bool = False) -> Any:
         """Another sample that always fails just as this one did, on the same file or with the same values."""
@@ -355,7 +351,7 @@ class Experiments:
         outcomes: list[bool] = []
         while len(outcomes) < (tries if all(outcomes) else _DRAWS_IF_SOME_PASS * in_depth) and self._has_time():
             outcomes.append(self._run(self._key) is not None)
-        draws = _Draws(self._watch_for_draws)
+        draws = _Draws(self._random.watch_for_draws)
         # A fault that comes and goes by itself would not come back with the first state.
         if all(outcomes) or not self._is_alike(self._run(self._key, start, around=[draws.noting()] * in_depth)):
             return None

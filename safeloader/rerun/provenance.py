@@ -15,19 +15,20 @@ import operator
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, cast
 
 from ..core.controls import Parting, Provenance
 from ..core.mismatch import channels_of
 from ..introspect import exceptions
-from ..introspect.containers import leaves_in
+from ..introspect.containers import attributes_of, items_of, leaves_in
 from ..introspect.file_faults import fault_among, fault_of_a_missing
 from ..introspect.files import path_in
 from ..introspect.folders import look_at
 from ..introspect.frames import MISSING, Frame, Secrets, function_name, instance_in, look_up, operands_in
 from ..introspect.operands import TRANSFORM_METHODS, evaluated, statements_around
+from ..introspect.origins import variables_of
 from ..introspect.source import called_name, definition_of, evaluate, fillings_of, in_one_scope, searches_in
 from ..introspect.user_code import is_user_file, place
 from ..introspect.values import ARRAYS, Value, describe, detail
@@ -151,7 +152,20 @@ class LineLog:
         is_none |= "None" in message or "empty()" in message  # OpenCV's word for it
         is_none |= isinstance(error, AssertionError) and "is not None" in ast.unparse(failed)
         parts = [(node, value) for node, value in self._inputs(failed, at) if value is not None or is_none]
-        return self._walk(*parts[0], at) if parts else self._made_on_the_spot(failed, at, is_none)
+        if parts:
+            return self._walk(*parts[0], at)
+        return self._made_on_the_spot(failed, at, is_none) or self._counted(failed, at)
+
+    def _counted(self, failed: ast.AST, at: _Line) -> Provenance | None:
+        """The empty table whose length is a stored 0."""
+        instance = instance_in(at.frame)
+        for name in variables_of(failed):
+            if name.startswith("self.") and type(count := look_up(name, at.names)[1]) is int and not count:
+                lines = (ast.unparse(part) for it in fillings_of(instance, name[5:], {}) for part in it.parts[-1:])
+                for table in re.findall(r"len\(self\.(\w+)\)", " ".join(lines)):
+                    if (held := attributes_of(instance).get(table)) is not None and is_nothing(held):
+                        return self._stored(table, held, at)
+        return None
 
     def behind_a_negative(self, frame: FrameType, failed: ast.AST, names: Sequence[str]) -> Provenance | None:
         """The subtraction of numbers that are not negative themselves. `names` are operands of `failed`."""
@@ -189,13 +203,29 @@ class LineLog:
         return self._at(at, "condition", "", test).line, next(behind, None)
 
     def behind_a_sample(self, is_none: bool) -> Provenance | None:
-        """For the only part of the sample that is None, or else the first that is empty."""
+        """For the only part of the sample that is None, unless all are; or else the first that is empty."""
         if not (self._lines and self._is_whole):
             return None
         frame = min(self._lines.values()).frame
         parts = [it for it in leaves_in(self._results.get(frame, 0), 3, 40) if is_nothing(it)]
         parts = [it for it in parts if (it is None) == is_none and (is_none or describe(it).family != "text")]
-        return self._returned(frame, parts[0], _LONGEST_WALK) if parts and not (is_none and parts[1:]) else None
+        is_all = all(it is None for it in items_of(self._results.get(frame), 40).values())
+        return (
+            self._returned(frame, parts[0], _LONGEST_WALK)
+            if parts and (is_all or not is_none or not parts[1:])
+            else None
+        )
+
+    def short_slice(self, sizes: Container[int]) -> Provenance | None:
+        """The first window that reaches outside its data, and gets one of these sizes in place of its own."""
+        for at in sorted(self._lines.values()) if self._is_whole else ():
+            for cut in (it for it in ast.walk(_head_of(at.statement)) if isinstance(it, ast.Subscript)):
+                if any(isinstance(it, ast.Slice) and it.lower and it.upper for it in ast.walk(cut.slice)):
+                    for start, end, size in _bounds_of(cut, describe(evaluated(cut.value, at.names)), at.names):
+                        if end > 0 and end - start > (got := len(range(size)[start:end])) and got in sizes:
+                            found = self._at(at, "slice", self._source(cut), cut)
+                            return found._replace(is_none=False, asked=(start, end, size))
+        return None
 
     def first_parting(self, healthy: Sequence[LineLog]) -> Parting | None:
         """The first array whose number of axes, channels or dtype is not what it is on that line in all the others."""
@@ -233,29 +263,32 @@ class LineLog:
         return None
 
     def _walk(self, node: ast.expr, value: object, at: _Line, steps: int = _LONGEST_WALK) -> Provenance | None:
-        if not steps:
+        if steps <= 0:
             return None
         if isinstance(node, ast.Name):
             return self._assigned(node.id, value, at, steps - 1)
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             return (value is not None and self.behind_a_table(value, at.time)) or self._stored(node.attr, value, at)
-        for frame, result in reversed(self._results.items()) if isinstance(node, ast.Call) else ():
-            last = self._latest(frame)
-            is_its_call = (
-                last and last.caller is at.frame and self._same_statement(self._latest(at.frame, last.time), at)
-            )
-            is_named = isinstance(node, ast.Call) and (
-                frame.f_code.co_name in (called_name(node), *TRANSFORM_METHODS)
-                or frame.f_code is getattr(evaluated(node.func, at.names), "__code__", None)
-            )
-            if is_its_call and is_named and any(it is value for it in (result, *leaves_in(result, 1, 8))):
-                return self._returned(frame, value, steps - 1)
+        if isinstance(node, ast.Call) and (frame := self._call_that_gave(node, value, at)):
+            return self._returned(frame, value, steps - 1)
         for part, given in self._inputs(node, at):
             if part is not node and ((given is None) == (value is None) or type(value) is io.BytesIO):
                 is_passed_on = value is not None or isinstance(node, ast.Tuple | ast.Dict | ast.List | ast.IfExp)
                 if is_passed_on:
                     return self._walk(part, given, at, steps - 1)
-        return self._made_by(node, value, at)
+        return self._made_by(node, value, at, steps - 1)
+
+    def _call_that_gave(self, call: ast.Call, value: object, at: _Line) -> FrameType | None:
+        for frame, result in reversed(self._results.items()):
+            last = self._latest(frame)
+            if not (last and last.caller is at.frame and self._same_statement(self._latest(at.frame, last.time), at)):
+                continue
+            is_named = frame.f_code.co_name in (called_name(call), *TRANSFORM_METHODS) or frame.f_code is getattr(
+                evaluated(call.func, at.names), "__code__", None
+            )
+            if is_named and any(it is value for it in (result, *leaves_in(result, 1, 8))):
+                return frame
+        return None
 
     @staticmethod
     def _same_statement(one: _Line | None, other: _Line) -> bool:
@@ -320,7 +353,10 @@ class LineLog:
                     inside = [it for it in ran if around[-1].lineno <= it.number < node.lineno]
                     guards = [it for it in inside or ran if isinstance(it.statement, ast.If | ast.For | ast.While)]
                     guards = [it for it in guards if it.number < node.lineno]
-                    if not guards or any(it.number == node.lineno for it in ran):
+                    if own := [it for it in ran if it.number == node.lineno]:
+                        is_beside = isinstance(around[-1], ast.If) and around[-1].lineno == node.lineno
+                        return self._at(own[0], "filter", name, _head_of(around[-1])) if is_beside else None
+                    if not guards:
                         return None
                     guard = max(guards, key=lambda it: it.number)
                     head = _head_of(guard.statement)
@@ -351,12 +387,15 @@ class LineLog:
         line = lines[0] if len(lines) == 1 else None
         return Provenance("stored", f"self.{attribute}", value is None, line, tuple(map(look_at, searches[:1])))
 
-    def _made_by(self, node: ast.expr, value: object, at: _Line) -> Provenance | None:
+    def _made_by(self, node: ast.expr, value: object, at: _Line, steps: int) -> Provenance | None:
         members = node.elts if isinstance(node, ast.Tuple) and node.elts else [node]
         if any(ast.unparse(it) in ("None", "''") or _is_blank(it) for it in members):
-            return self._swallowed(at.frame) or self._set_on_purpose(at, value)
-        if isinstance(node, ast.Tuple | ast.List | ast.Dict):
-            return None  # it lies deeper in one of the members
+            return self._swallowed(at.frame) or self._set_on_purpose(at, value, steps)
+        if isinstance(node, ast.Tuple | ast.List | ast.Dict):  # it lies deeper in one of the members
+            calls = (
+                self._call_that_gave(it, value, at) for it in ast.iter_child_nodes(node) if isinstance(it, ast.Call)
+            )
+            return next((self._returned(frame, value, steps) for frame in calls if frame), None)
         found = self._at(at, "call", self._source(node), node)._replace(is_none=value is None)
         if value is None:
             if isinstance(node, ast.Call) and node.args and _READS.search(called_name(node)):
@@ -381,13 +420,17 @@ class LineLog:
             is_a_slice = any(isinstance(it, ast.Slice) for it in ast.walk(cuts[-1].slice))
             if is_a_slice or whole.shape:
                 found = found._replace(kind="slice" if is_a_slice else "filter", name=self._source(cuts[-1]))
-                return found._replace(asked=_empty_bounds(cuts[-1], whole, at.names))
+                bounds = _bounds_of(cuts[-1], whole, at.names)
+                return found._replace(asked=next((it for it in bounds if not range(it[2])[it[0] : it[1]]), None))
         return found
 
-    def _set_on_purpose(self, at: _Line, value: object) -> Provenance:
+    def _set_on_purpose(self, at: _Line, value: object, steps: int) -> Provenance:
         """Under a condition, whose values say why; or as a start that no later line replaced."""
         tests = [it for it in statements_around(at.frame, at.number) if isinstance(it, ast.If)]
         guard = tests and self._lines.get((at.frame, tests[-1].test.lineno))
+        nones = [it for it in self._inputs(tests[-1].test, guard) if it[1] is None] if guard else []
+        if guard and nones and (earlier := self._walk(*nones[0], guard, steps)) and earlier.swallowed:
+            return earlier
         found = self._at(guard, "condition", "", tests[-1].test) if guard else self._at(at, "constant", "")
         return found._replace(is_none=value is None)
 
@@ -413,8 +456,8 @@ class LineLog:
         return Provenance(kind, name, True, line, file=fault_among(named, False))
 
 
-def _empty_bounds(cut: ast.Subscript, whole: Value, names: dict[str, object]) -> tuple[int, int, int] | None:
-    """The start and the end that leave nothing, and the size of their axis."""
+def _bounds_of(cut: ast.Subscript, whole: Value, names: dict[str, object]) -> Iterator[tuple[int, int, int]]:
+    """For each axis that it slices: the start, the end, and the size."""
     steps = cut.slice.elts if isinstance(cut.slice, ast.Tuple) else [cut.slice]
     sizes = whole.shape or (whole.length or 0,)
     if ast.unparse(steps[0]) == "...":
@@ -426,9 +469,7 @@ def _empty_bounds(cut: ast.Subscript, whole: Value, names: dict[str, object]) ->
             with contextlib.suppress(TypeError):
                 ends = ((step.lower, 0), (step.upper, size))
                 start, end = (operator.index(cast(int, evaluated(it, names)) if it else usual) for it, usual in ends)
-                if not range(size)[start:end]:
-                    return start, end, size
-    return None
+                yield start, end, size
 
 
 def _part_for(name: str, statement: ast.Assign) -> ast.expr:

@@ -16,7 +16,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, KeysView, Sequence, ValuesView
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -32,7 +32,16 @@ from ..report.sanitize import clean
 
 _MOST_OPERANDS, _MOST_FIELDS, _MOST_SWAPPED = 6, 8, 6
 # A label or an id may pass so, and be spoilt; and what is no longer a tensor may pass by being left unjoined.
-_NOT_FOR_A_BATCH = ("int({})", "str({})", "{}.astype(np.uint8)", "{}.numpy()", "{}.item()", "list({})")
+_NOT_FOR_A_BATCH = (
+    "int({})",
+    "[float(it) for it in {}]",
+    "str({})",
+    "{}.astype(np.uint8)",
+    "{}.numpy()",
+    "{}.item()",
+    "list({})",
+)
+_NOT_IN_A_STEP = ("{}[None]", "{}.T", "{}.numpy()", "{}.tolist()")  # those lose the batch's axis, or the gradient
 _OF_THE_TYPE = ("np.array({})", "Image.fromarray({})", "torch.from_numpy({})", "{}.numpy()")
 _REFUSES_A_KEY = re.compile(r"unexpected|unknown|not in available|not (supported|allowed|recogni[sz]ed)", re.I)
 _PAST_THE_END = re.compile(r"out ?(of|side)|frame index|index=|no more", re.I)
@@ -68,7 +77,7 @@ def _has_axes(value: Any, holds: Callable[[tuple[int, ...]], object]) -> object:
     return describe(value).family in ("tensor", "array") and holds(tuple(value.shape))
 
 
-_array, _tensor = _is("array", "[biuf]"), _is("tensor")
+_array, _tensor = _is("array", ">?[biuf]"), _is("tensor")
 
 # The plainest first.
 _CONVERSIONS = (
@@ -79,6 +88,7 @@ _CONVERSIONS = (
     _Conversion("str({})", lambda it: describe(it).family == "path" or isinstance(it, int | np.integer)),
     _Conversion("{}.decode()", lambda it: isinstance(it, bytes)),
     _Conversion("[it.decode() for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is bytes),
+    _Conversion("[float(it) for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is str),
     _Conversion("{}.item()", lambda it: isinstance(it, np.generic) or describe(it).shape in ((), (1,))),
     _Conversion("list({})", lambda it: isinstance(it, KeysView | ValuesView | set | range | tuple)),
     _Conversion("np.ascontiguousarray({})", lambda it: _array(it) and not it.flags.c_contiguous),
@@ -99,6 +109,7 @@ _CONVERSIONS = (
     _Conversion("{}.squeeze(-1)", lambda it: _has_axes(it, lambda shape: len(shape) > 1 and shape[-1] == 1), True),
     _Conversion("{}[None]", lambda it: _has_axes(it, lambda shape: len(shape) < 5), True),
     _Conversion("{}[..., None]", lambda it: _has_axes(it, lambda shape: 0 < len(shape) < 4), True),
+    _Conversion("{}[:, None, None]", lambda it: _has_axes(it, lambda shape: shape in ((3,), (4,))), True),
     _Conversion("{}.T", lambda it: _has_axes(it, lambda shape: len(shape) == 2 and 1 not in shape), True),
     _Conversion(
         "{}.permute(2, 0, 1)", lambda it: _tensor(it) and it.ndim == 3 and it.shape[2] <= 4 < it.shape[0], True
@@ -106,6 +117,22 @@ _CONVERSIONS = (
     _Conversion("{}.transpose(2, 0, 1)", lambda it: _array(it) and it.ndim == 3 and it.shape[2] <= 4 < len(it), True),
     _Conversion("{}.transpose(1, 2, 0)", lambda it: _array(it) and it.ndim == 3 and len(it) <= 4 < it.shape[2], True),
 )
+
+
+_FOR_A_BATCH = (
+    _Conversion("{}.bool()", lambda it: _tensor(it) and _holds_whole_numbers(it, 0, 1)),
+    _Conversion("{}.unsqueeze(1)", lambda it: _tensor(it) and it.ndim > 1, True),
+    _Conversion("{}.squeeze(1)", lambda it: _tensor(it) and it.ndim > 2 and it.shape[1] == 1, True),
+)
+
+
+def _parts_of(values: Sequence[object]) -> Iterator[_Conversion]:
+    """As where a reader gives a sound and its rate, or a transform a dict. Like a change of axes, only one may pass."""
+    for value in (it for it in values if type(it) in (dict, tuple, list) and len(cast(Any, it)) <= _MOST_SWAPPED):
+        for key, part in items_of(value).items():
+            is_plain = type(key) is int or (type(key) is str and key.isidentifier())
+            if is_plain and (describe(part).family in (*ARRAYS, "mapping") or len(cast(Any, value)) == 1):
+                yield _Conversion(f"{{}}[{key!r}]", functools.partial(operator.is_, value), True)
 
 
 def _chosen(found: Iterator[tuple[_Conversion, Repair]]) -> Repair | None:
@@ -119,7 +146,11 @@ def _chosen(found: Iterator[tuple[_Conversion, Repair]]) -> Repair | None:
 
 
 def of_an_expression(
-    statement: Statement, healthy: Sequence[Operands], has_time: Callable[[], bool], message: str = ""
+    statement: Statement,
+    healthy: Sequence[Operands],
+    has_time: Callable[[], bool],
+    error: BaseException,
+    is_of_a_batch: bool = False,
 ) -> Repair | None:
     failed, names = (
         _as_an_expression(copy.deepcopy(statement.failed)),
@@ -128,7 +159,8 @@ def of_an_expression(
     calls = " ".join(ast.unparse(it.func) for it in ast.walk(failed) if isinstance(it, ast.Call))
     if not isinstance(failed, ast.expr) or _WRITES.search(calls):
         return None
-    nodes = list(operands_of(failed, 1))[:_MOST_OPERANDS]
+    nodes = [part for it in operands_of(failed, 1) for part in (it.elts if isinstance(it, ast.List) else [it])]
+    nodes = [it for it in nodes if not isinstance(it, ast.Constant)][:_MOST_OPERANDS]
     texts, values = [ast.unparse(node) for node in nodes], [evaluated(node, names) for node in nodes]
     if any(value is MISSING for value in values):
         return None
@@ -150,7 +182,10 @@ def of_an_expression(
         return None
 
     def repairs() -> Iterator[tuple[_Conversion, Repair]]:
-        for conversion in _CONVERSIONS:
+        takes_parts = isinstance(error, TypeError | AttributeError)
+        for conversion in (*_CONVERSIONS, *_FOR_A_BATCH * is_of_a_batch, *(_parts_of(values) if takes_parts else ())):
+            if is_of_a_batch and conversion.code in _NOT_IN_A_STEP:
+                continue
             converted = {n: it for n, value in enumerate(values) if (it := _tried(conversion, value)) is not MISSING}
             if conversion.moves_axes and not isinstance(statement.failed, ast.expr):
                 converted.pop(0, None)  # what is assigned to keeps its shape
@@ -178,7 +213,7 @@ def of_an_expression(
         is_opaque = isinstance(statement.failed, ast.Call) or not any(
             describe(it).shape or describe(it).length for it in values[:1]
         )
-        for n, value in enumerate(values) if _PAST_THE_END.search(message) and is_opaque else ():
+        for n, value in enumerate(values) if _PAST_THE_END.search(message_of(error)) and is_opaque else ():
             less, more = (_with_its_highest_moved(value, step) for step in (-1, 1))
             if less is not MISSING and has_time() and passes({n: less}) and not passes({n: more}):
                 return Repair((clean(texts[n], 60),), describe(value), "{} - 1", "one less")
@@ -209,7 +244,7 @@ def _with_its_highest_moved(value: Any, step: int) -> object:
 def of_a_transform(error: BaseException, has_time: Callable[[], bool]) -> Repair | None:
     """Where it is given another type than it takes. It says so deep inside, where no conversion could be made."""
     if isinstance(error, TypeError | AttributeError) and (call := call_of_a_transform(error)):
-        repair = of_an_expression(call[0], (), has_time)
+        repair = of_an_expression(call[0], (), has_time, error)
         if repair and repair.code in _OF_THE_TYPE and repair.given.family in ARRAYS:
             return repair._replace(kind="transform", details=(call[1],))
     return None
@@ -249,7 +284,10 @@ def _is_like(converted: object, healthy: Sequence[Operands], name: str, conversi
     """Where other samples pass, a cure makes this one's value as theirs are."""
     now, usual = describe(converted), [operands[name] for operands in healthy if name in operands]
     if conversion.moves_axes:
-        return all((len(it.shape or ()), channels_of(it)) == (len(now.shape), channels_of(now)) for it in usual)  # type: ignore[arg-type]
+        if any((len(it.shape or ()), channels_of(it)) != (len(now.shape or ()), channels_of(now)) for it in usual):
+            return False
+        axes = zip(now.shape or (), *(it.shape or () for it in usual), strict=True)
+        return all(len(set(others)) != 1 or own == others[0] for own, *others in axes)
     return not usual or any((it.type, it.dtype) == (now.type, now.dtype) for it in usual)
 
 

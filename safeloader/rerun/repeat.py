@@ -6,13 +6,14 @@ It runs wherever it is called, on the copies that it is given. `examine` and `re
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 from .._compat import disposable
 from ..core.failure import NOT_RUN, Codec, Failure, Pin, Replay, Signs
-from ..core.mismatch import SETTLED, Record
+from ..core.mismatch import SETTLED, SIZE_ASPECTS, Mismatch, Record
 from ..core.options import Options
 from ..core.pipeline import Attempt, Pipeline
 from ..core.position import LOADING, REPEATABLE, SAMPLE, STAGE, Stage
@@ -212,6 +213,14 @@ class Repeat:
         if aspect in ("none", "empty"):
             provenance = experiments.provenance_in_the_sample(start, aspect == "none")
             yield (again := again._replace(controls=again.controls._replace(provenance=provenance)))
+        if (
+            (shortest := _shortest(failure.mismatches))
+            and not again.controls.provenance
+            and shortest[0] in self._states
+        ):
+            state = self._random.settle(self._states[shortest[0]])
+            provenance = experiments.short_slice(keys[shortest[0]], state, shortest[1])
+            yield (again := again._replace(controls=again.controls._replace(provenance=provenance)))
         is_singled_out = own in failure.culprits(SETTLED) and usual and len(self.samples) == len(keys)
         if failure.stage is Stage.COLLATE and is_singled_out and again.verdict == "reproduced":
             found = experiments.for_collating(start, [self.samples[usual[0]]])
@@ -248,6 +257,15 @@ class Repeat:
             self._pipeline.validate(samples)
             return True
         return False
+
+
+def _shortest(mismatches: Sequence[Mismatch]) -> tuple[int, set[int]] | None:
+    """The position of the sample with the least in a field whose sizes differ, and its sizes where others have more."""
+    for mismatch in (it for it in mismatches[:1] if it.aspect in (*SIZE_ASPECTS, "empty") and len(it.groups) > 1):
+        shapes = {it.value.shape or (it.value.length or 0,): it.positions[0] for it in mismatch.groups}
+        least = min(shapes, key=math.prod)
+        return shapes[least], {own for own, *others in zip(least, *shapes, strict=False) if own < max(others)}
+    return None
 
 
 def narrowest_failing_part(path: str, value: object, action: Callable[[Any], object]) -> tuple[str, Any]:

@@ -1,4 +1,4 @@
-"""Load samples again after an error in the training step: to see where a NaN is made, or how common a value is."""
+"""Second runs after an error in the training step: where a NaN is made, how common a value is, and what would pass."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._compat import disposable
 from ..core.batch_fields import Reading, extent_of, extent_without, fields_in
 from ..core.batch_index import is_whole
+from ..core.controls import Controls
 from ..core.job import Job
 from ..core.pipeline import Pipeline
 from ..core.second_look import Alone, Answer, Operation, Question
@@ -25,11 +27,12 @@ from ..introspect.containers import attribute_step, attributes_of, derives_from,
 from ..introspect.frames import Secrets, instance_in, source_line
 from ..introspect.handles import handles_used_by, undisturbed
 from ..introspect.indexing import locate
+from ..introspect.operands import Statement
 from ..introspect.random_state import RandomStreams, another_thread_may_draw
 from ..introspect.user_code import is_own_file, is_user_file, place
 from ..introspect.values import Range, describe, flaw_in, show_range, spanning
 from ..report.sanitize import clean
-from . import sandbox
+from . import repairs, sandbox
 from .isolation import isolated
 from .tracing import Tracer
 
@@ -75,6 +78,24 @@ def look_again(job: Job, question: Question | None, seconds_per_sample: float) -
         with contextlib.closing(running := work(False)):  # type: ignore[type-var]
             ending = sandbox.in_this_process(lambda: running, seconds)
     return (ending.result or Answer())._replace(obstacle=ending.obstacle)
+
+
+def study(error: BaseException, statement: Statement) -> Controls:
+    """The operands of the step's failing expression, and a conversion under which it passes. Only in a fork."""
+
+    def work() -> Iterator[Controls]:
+        torch.set_num_threads(1)
+        end, random = sandbox.now() + _SECONDS, RandomStreams.of(None, None)
+        if disposable.forbid_changes():
+            (secrets := Secrets.of(error)).learn_from(statement.frame)
+            yield (found := Controls(operands=statement.operands(statement.frame, secrets, random.watch_for_draws())))
+            yield found._replace(
+                repair=repairs.of_an_expression(statement, (), lambda: sandbox.now() < end, error, True)
+            )
+
+    with contextlib.suppress(RuntimeError):  # Python 3.12 may refuse to fork once it is shutting down
+        return (sandbox.CAN_FORK and sandbox.in_a_fork(work, 2 * _SECONDS, None).result) or Controls()
+    return Controls()
 
 
 def _other_keys(job: Job, keys: Sequence[Any]) -> list[int]:

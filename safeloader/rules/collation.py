@@ -39,7 +39,12 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
     findings = fields + _smallest_set(failure, case)
     lines: Sequence[Frame] = ()
     aspect = ranked[0].aspect if ranked else None
-    if aspect in ("none", "empty") and (lead := _behind_nothing(fields[0], again.controls, bool(blamed))):
+    is_cut = ranked and not ranked[0].alone and (source := again.controls.provenance) and source.asked
+    if (
+        (aspect in ("none", "empty") or is_cut)
+        and (lead := _behind_nothing(fields[0], again.controls, bool(blamed)))
+        and "__len__" not in (fields[0].help or "")
+    ):
         findings[0], lines = replace(fields[0], help=lead.advice), lead.lines
     elif (lead := _behind_the_line(failure, case, again, ranked[0] if ranked else None)) and findings:
         findings, lines = (
@@ -96,7 +101,7 @@ def _behind_nothing(found: Finding, controls: Controls, is_blamed: bool) -> Lead
         return None  # any other call may only hand it on
     lead = provenance.lead_on(source, is_blamed and not controls.stretch)
     # An empty field is often sound data, as of an image without objects.
-    is_a_fault = source.is_none or source.swallowed or lead.seen or (source.asked and controls.stretch)
+    is_a_fault = source.is_none or source.swallowed or lead.seen or source.asked
     return lead if is_a_fault else lead._replace(advice=f"{found.help}. Here, {lead.advice}")
 
 
@@ -125,6 +130,7 @@ def _of_samples(
         findings = [replace(findings[0], help=advice), Finding(Code.DIFFERS, "note", str(failure.relation))]
     trap, cure = _trap_in_the_trace(failure, mismatch, again)
     cure = cure or _crop_of_a_smaller(mismatch, again) or _branch_of_its_own(mismatch, again)
+    cure = None if controls.provenance and controls.provenance.asked and not trap else cure
     first = replace(findings[0], help=cure or findings[0].help)
     if other := by_chance(failure, case, controls) or in_a_stretch(failure, case, controls):
         is_turned = mismatch.aspect == "shape" and has_swapped_sides(*(group.value for group in mismatch.groups[:2]))

@@ -14,7 +14,7 @@ from ..introspect.indexing import locate
 from ..introspect.main_module import script_path
 from ..introspect.values import Value
 from ..report import Code, Finding
-from .verdict import Verdict, brief
+from .verdict import Verdict, brief, listed
 
 _OPEN_IN_THE_WORKER = "open it in each worker instead: on first use in __getitem__, or in worker_init_fn"
 
@@ -141,6 +141,24 @@ def set_under_the_guard(failure: Failure, case: Case, again: Replay) -> Verdict 
     kind = "startup" if failure.stage is Stage.INIT else "sample"
     summary = f"{what_failed(failure, case)}, {because} {first.message}"
     return Verdict(kind, summary, [dataclasses.replace(first, message=summary), *others[:2]])
+
+
+def only_in_a_worker(failure: Failure, case: Case, again: Replay) -> Verdict | None:
+    """No sample loads there, and this one does in the main process."""
+    controls = again.controls
+    is_all = controls.failed and not (controls.passed or controls.chance or case.record.batches)
+    if not (is_all and again.here == "not-reproduced" and again.fails_in_the_worker and case.job.pickles):
+        return None
+    made = controls.provenance and controls.provenance.line
+    lines = [*failure.frames[:1], *([made] if made else ())]
+    read = list(dict.fromkeys(re.findall(r"\bself\.\w+", " ".join(line.source for line in lines))))[:3]
+    summary = f"samples fail in a worker and not in the main process, so none is to blame: {brief(failure.error)}"
+    advice = (
+        "a worker gets a pickled copy of the dataset, and native objects such as an index or a reader may arrive "
+        f"empty or closed{f' (these lines use {listed(read)})' * bool(read)}; {_OPEN_IN_THE_WORKER}. "
+        "It also lacks what the script has set up under its main guard. num_workers=0 avoids both"
+    )
+    return Verdict("sample", summary, [Finding(Code.SAMPLE_RAISED, "error", summary, help=advice)], makers=lines[1:])
 
 
 def _in_the_worker(there: Global, field: str) -> str:

@@ -16,6 +16,7 @@ _RULES = (
     environment.cuda_error,
     environment.set_under_the_guard,
     environment.inherited_handle,
+    environment.only_in_a_worker,
     environment.index_out_of_range,
     environment.outside_any_batch,
     pickling.failed_to_travel,
@@ -43,8 +44,8 @@ def diagnose(failure: Failure, case: Case, again: Replay | None = None) -> Repor
         values = [*operands.items(), *(it for it in frames[0].values if it[0].replace('"', "'") not in operands)]
         frames = (frames[0]._replace(values=tuple(values[: max(len(operands), _MOST_VALUES)])), *frames[1:])
     lines = frame_findings(frames, (failure.root or failure.error).type == "KeyError")
-    if verdict.makers:  # which say more than the callers do
-        lines[1:] = frame_findings(verdict.makers, code=Code.MADE_AT)
+    if makers := [it for it in verdict.makers if not frames or it.place != frames[0].place]:
+        lines[1:] = frame_findings(makers, code=Code.MADE_AT)  # which say more than the callers do
     elif failure.mismatches and not failure.is_in_the_users_code:  # the table says more than a library's variables
         del lines[1:]
     findings = [*verdict.findings, *lines]

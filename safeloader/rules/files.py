@@ -82,12 +82,16 @@ def advice_on(fault: FileFault, is_one: bool) -> tuple[Code, str]:
 
 
 def is_lost(place: Place) -> bool:
-    return place.matches == 0 or place.asked != place.existing
+    return place.matches == 0 or place.asked != place.existing or _is_bare(place)
+
+
+def _is_bare(place: Place) -> bool:
+    return place.size is None and not (place.suffixes or place.folders)
 
 
 def advice_on_a_search(place: Place) -> str:
     if (better := place.better) is None:
-        if place.asked != place.existing:
+        if place.asked != place.existing or _is_bare(place):
             return "correct the path, or put the data there"
         return "change the pattern or the folder to fit the files that are there"
     if better.is_recursive != place.search.is_recursive:

@@ -23,7 +23,7 @@ _ENOUGH_HEALTHY = 3
 
 def facts_of(failure: Failure, case: Case, again: Replay) -> Facts:
     controls = again.controls
-    values = controls.operands or values_read(failure.frames)
+    values = controls.operands or failure.operands or values_read(failure.frames)
     own = {str(sample.inner_index) for sample in failure.samples.values()}
     differing, has_enough = [], len(controls.passed) >= _ENOUGH_HEALTHY or failure.stage is Stage.COLLATE
     # Before a crop, the size that matters is the one that it is given.
@@ -54,7 +54,7 @@ def lead_in(facts: Facts, case: Case, controls: Controls, is_one: bool) -> Lead 
         own = [str(sample.inner_index) for sample in failure.samples.values()] or case.listing(failure.raised or [0])
         leads.append(lookups.lead_on(failure.absent, is_one, own[0]))
     if controls.repair:
-        leads.insert(len(leads) - bool(failure.absent and failure.absent.kind != "module"), _lead_on(controls.repair))
+        leads.insert(len(leads) - bool(failure.absent and failure.absent.kind != "module"), lead_on(controls.repair))
     if (test := controls.detour) is not None and not (facts.differing and operands.advice_on(facts, controls, is_one)):
         says = f"the error comes from a branch that the test at {test.place} chooses, and that no healthy sample takes"
         cure = "fix the code in that branch" + ", or leave out samples that meet the test" * is_one
@@ -84,7 +84,7 @@ def explains(found: Provenance, facts: Facts, controls: Controls) -> bool:
     return bool(is_meant) and not (nothing and usual.issuperset(nothing))
 
 
-def _lead_on(repair: Repair) -> Lead:
+def lead_on(repair: Repair) -> Lead:
     if repair.kind == "keys":
         keys = listed([repr(key) for key in repair.details])
         return Lead(f"the call was seen to pass without {keys}; pass it only the other keys of `{repair.names[0]}`")

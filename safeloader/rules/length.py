@@ -74,7 +74,11 @@ def _unusable(length: Length) -> tuple[str, str | None]:
     if length.fault == "raised":
         return f"{method} raised {brief(length.error)}", None
     advice = "define __len__, with two underscores on each side, to return the number of samples"
-    if length.is_a_stream:
+    if length.classes[-1] in ("type", "ABCMeta", "function", "method", "module"):
+        advice = "the loader is given a class, a function or a module; call it, and pass the dataset that it makes"
+    elif length.classes[-1] in ("zip", "map", "filter", "generator"):
+        advice = "the loader is given an iterator; make a list of it, or yield from it in an IterableDataset"
+    elif length.is_a_stream:
         advice = (
             "an IterableDataset has a length only if it defines __len__; add one, or count the batches as they come"
         )

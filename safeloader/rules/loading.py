@@ -53,9 +53,16 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
     elif (fault := failure.file_fault) and (fault.kind != "damaged" or again.verdict != "not-reproduced"):
         (code, cure), lead = advice_on(fault, is_one), None
     elif other is not None and other.code is Code.FAILS_BY_CHANCE:
-        cure = cure or operands.failed_check(facts, controls, bool(controls.chance and not controls.failed))
+        if not cure and (seen := operands.advice_on(facts, controls, False)):
+            cure = f"{seen}. Other draws pass, so this must hold for every draw"
     elif other is None or other.code is not Code.WRONG_CALL:
-        cure = cure or _empty_share(facts, case) or operands.advice_on(facts, controls, is_one)
+        stands_out = is_one and bool(controls.passed or case.record.batches or failure.loaded)
+        if not (cure := cure or _empty_share(facts, case)) and (
+            cure := operands.advice_on(facts, controls, stands_out)
+        ):
+            cure += f". To train past it, {_past_a_generator(failure, case)}" * (
+                stands_out and failure.is_generator_dead
+            )
         cure = cure or (_unreadable(failure, controls) if other is None else None)
     notes = [
         *_root(failure),
@@ -123,9 +130,9 @@ def _contents(failure: Failure) -> list[Finding]:
 def _unreadable(failure: Failure, controls: Controls) -> str | None:
     """Whatever its words for that, a reader refuses this file, and takes those of healthy samples."""
     reads = failure.frames and re.search(r"(load|read|open)\w*\(", failure.frames[0].source, re.I)
-    given = [name for name, it in (controls.operands or {}).items() if it.family in ("text", "path")]
-    is_all = given == list(controls.operands or ()) and len(failure.paths_being_read) == 1 and not failure.step
-    if not (reads and given and is_all and controls.healthy_operands and failure.is_from_a_library):
+    has_only_a_file = all(it.family in ("text", "path") for it in (controls.operands or {}).values())
+    is_a_librarys = failure.is_from_a_library and not failure.step
+    if not (reads and has_only_a_file and is_a_librarys and controls.passed and len(failure.paths_being_read) == 1):
         return None
     path = clean(failure.paths_being_read[0])
     return (

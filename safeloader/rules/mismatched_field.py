@@ -75,6 +75,8 @@ _WHAT_A_LIBRARY_PADS = {
 _LOADERS_OF_TYPES = {
     r"\w*(Dataset|Subset|Folder)": "this sample is itself a dataset. Join a list of datasets with ConcatDataset; if "
     "__getitem__ builds it, return its item instead",
+    "Series|DataFrame": "return its .to_numpy(), of the columns that hold numbers",
+    "Timestamp|datetime|date": "return it as a number, such as .timestamp(), or as text",
     "(Hetero|Temporal)?Data": "use torch_geometric.loader.DataLoader, inside safeloader.protect()",
     "DGL\\w*Graph": "pass a collate_fn that joins the graphs with dgl.batch, or use dgl.dataloading.GraphDataLoader",
 }
@@ -190,6 +192,11 @@ def _particular_advice(aspect: str, odd: Value, usual: Value) -> str | None:
         is_one_row = math.prod(odd.shape or ()) == math.prod((usual.shape or ())[1:])
         return f"add {call} where it is made; squeeze() and np.loadtxt drop an axis of size 1" if is_one_row else None
     if aspect not in _ASPECTS:
+        if odd.family == "image" and odd.dtype in ("L", "P", "1", "I"):
+            return (
+                "convert the PIL image to a tensor: a mask of classes with torch.from_numpy(np.array(mask)).long(), "
+                "and a picture with ToTensor, which divides by 255. Resize first if sizes vary"
+            )
         if odd.family == "image":
             return (
                 "convert the PIL image to a tensor in the dataset's transform (ToTensor), after resizing if sizes vary"
@@ -233,7 +240,7 @@ def _advice_for_ragged(mismatch: Mismatch, failure: Failure) -> str:
         return "pad this field in collate_fn before it is joined, along every axis that varies, or give it one size"
     is_by_rows = len({(value.shape or ())[1:] for value in values}) == 1
     padder = "torch.nn.utils.rnn.pad_sequence" if is_by_rows else "torch.nn.functional.pad"
-    return f"pass a collate_fn that pads this field ({padder}) or keeps it as a list"
+    return f"this loader has the default collate_fn; pass one that pads this field ({padder}) or keeps it as a list"
 
 
 def _is_cut_to_one_size(values: list[Value]) -> bool:

@@ -6,24 +6,40 @@ import itertools
 import re
 
 from ..core.controls import Controls
-from ..introspect.values import Value
+from ..introspect.values import Value, show_range
 from ..report import words
 from . import checks
+from . import operand_sizes as sizes
+from . import operand_text as text
 from .traps import Facts
+from .verdict import listed
 
 NOTHING_THERE = re.compile(r"empty|zero|\b0\b|^(Index|Assertion)Error|at least one|not enough", re.I)
 _NO_RANGE = re.compile(r"empty range|by zero|high <= 0|low >= high")
-_NO_SUCH_AXIS = re.compile(r"Dimension out of range|too many indices|axis -?\d+ is out of bounds|tuple index out of")
+_RENUMBER = "map the values to that range, as for a mask that holds 255 or labels that start at 1, or allow for more"
 _PAST_AN_AXIS = re.compile(r"index (\d+) is out of bounds for (?:axis|dimension) (\d+) with size (\d+)")
 
 
 def advice_on(facts: Facts, controls: Controls, is_one: bool) -> str | None:
     """`is_one` is False when many samples fail alike, and leaving them out is no cure."""
-    rules = (_empty_or_none, failed_check, _past_the_end, _too_few_axes, _not_in_a_list)
-    return next(filter(None, (rule(facts, controls, is_one) for rule in rules)), None)
+    with_controls = (rule(facts, controls, is_one) for rule in (_empty_or_none, _failed_check, _past_the_end))
+    of_text = (text.no_number, text.no_json, text.text_for_a_tensor, text.no_record)
+    of_sizes = (
+        sizes.too_few_axes,
+        sizes.too_many_axes,
+        sizes.too_small,
+        sizes.wrong_reshape,
+        sizes.no_room,
+        sizes.unlike_sizes,
+    )
+    alone = (
+        rule(facts, is_one)
+        for rule in (*of_text, *of_sizes, _zero_or_nan, _no_such_class, _not_in_a_list, _no_such_column, _unpacked)
+    )
+    return text.wrong_split(facts, is_one) or next(filter(None, itertools.chain(with_controls, alone)), None)
 
 
-def failed_check(facts: Facts, controls: Controls, is_one: bool) -> str | None:
+def _failed_check(facts: Facts, controls: Controls, is_one: bool) -> str | None:
     check = controls.check or facts.failure.check
     return "; ".join(clash) if check and (clash := checks.clash_of(check, is_one)) else None
 
@@ -57,30 +73,33 @@ def _past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
     has = f"`{table}` has only {size}"
     if key is None or (is_usual(key) and not is_usual(table)):
         asks = f"this line takes item {high}" if key is None else f"`{key}` is {high} for every sample"
-        cure = "see what makes it so short; pad it, or take an item that it has"
+        cure = "give the data what it lacks, by padding if need be, or take an item that it has"
         return f"{asks}, but {has}; {cure}" + ", or leave such samples out" * is_one
     says = f"`{key}` reaches {high}, but {has}"
+    if re.search(r"eye\(|identity\(", table):
+        return f"{says}; {_RENUMBER}"
     if is_usual(table):
         says += f", as in healthy samples; if such an index is meant, make `{table}` larger, and if not, "
         return says + ("fix the sample" if is_one else "correct or cap it")
     return (
-        f"{says}; pad `{table}` or cap `{key}`, unless the two do not belong together" + ", or fix the sample" * is_one
+        f"{says}; make `{table}` that long (pad it, if it is data), or correct or cap `{key}`"
+        + ", or fix the sample" * is_one
     )
 
 
 def _index_and_table(facts: Facts) -> tuple[str | None, int, str, str] | None:
     """The index, unless it is a literal; its highest value; the table; and that one's size, in words."""
-    source = _tight(facts.failure.frames[0].source) if facts.failure.frames else ""
-    told = _PAST_AN_AXIS.search(facts.failure.error.message)
+    source = _tight(facts.source)
+    told = _PAST_AN_AXIS.search(facts.message)
     axis = int(told[2]) if told else 0
     for (table, held), (key, index) in itertools.product(facts.values.items(), [*facts.values.items(), (None, None)]):
-        sizes = held.shape or (held.length or 0,)
-        asked = r"(\d+)" if key is None else re.escape(_tight(key))
+        shape = held.shape or (held.length or 0,)
+        asked = r"(-?\d+)" if key is None else re.escape(_tight(key))
         read = re.search(rf"(?<![\w.]){re.escape(_tight(table))}\[(?:[^][,]*,){{{axis}}}{asked}[],]", source)
-        if read and axis < len(sizes) and not table.endswith((".shape", ".size()")):
+        if read and axis < len(shape) and not table.endswith((".shape", ".size()")):
             high = int(read[1]) if index is None else _highest(index)
-            if high >= sizes[axis] > 0:
-                return key, high, table, f"{sizes[axis]} along axis {axis}" if axis else words.count(sizes[0], "item")
+            if shape[axis] and not -shape[axis] <= high < shape[axis]:
+                return key, high, table, f"{shape[axis]} along axis {axis}" if axis else words.count(shape[0], "item")
     return None
 
 
@@ -92,24 +111,52 @@ def _highest(index: Value) -> int:
     return int(index.extent[1]) if index.extent else int(index.text) if index.text.isdecimal() else -1
 
 
-def _too_few_axes(facts: Facts, controls: Controls, is_one: bool) -> str | None:
-    arrays = [(name, it) for name, it in facts.values.items() if it.family in ("tensor", "array")]
-    says = _NO_SUCH_AXIS.search(facts.failure.error.message)
-    if not (says and arrays) or (says[0].startswith("tuple") and f"{arrays[0][0]}.shape" not in facts.values):
+def _zero_or_nan(facts: Facts, is_one: bool) -> str | None:
+    or_leave_it = ", or leave such samples out" * is_one
+    zeros = (name for name, it in facts.values.items() if it.text in ("0", "0.0"))
+    divisor = next((it for it in zeros if re.search(rf"[/%] ?\(?{re.escape(it)}(?![\w.[])", facts.source)), None)
+    if divisor and facts.raised("ZeroDivisionError"):
+        return f"`{divisor}` is 0, and this line divides by it; correct what it is made of, or handle 0{or_leave_it}"
+    if re.search(r"\bnan\b", facts.message, re.I) and (name := facts.named(lambda it: it.quirk == "NaN")):
+        cure = "fill in such values, or keep the divisor from being 0"
+        return f"`{name}` has NaN, as an empty cell of a table and 0 / 0 give; {cure}{or_leave_it}"
+    return None
+
+
+def _no_such_class(facts: Facts, is_one: bool) -> str | None:
+    name = facts.named(lambda value: value.extent)
+    if name and (extent := facts.values[name].extent) and re.match("Class values must", facts.message):
+        return (
+            f"`{name}` holds {show_range(extent)}, and one_hot takes 0 up to the number of classes less 1; {_RENUMBER}"
+        )
+    return None
+
+
+def _unpacked(facts: Facts, is_one: bool) -> str | None:
+    if not (facts.raised("ValueError") and re.search(r"values to unpack(?!.*got 0)", facts.message)):
         return None
-    name, value = arrays[0]
-    cure = "see where it loses one, as by squeeze(), a sum or a grey image, and keep that axis there"
-    return f"`{name}` is {value.text}, and this line needs more axes than that; {cure}"
+    if is_one:
+        return "this line is given another number of items than for healthy samples; correct the sample, or handle it"
+    name = facts.named(lambda it: it.type == "list" and it.length == facts.failure.loaded)
+    if facts.collate_fn and facts.source.endswith(f"= {name}"):
+        return f"`{name}` is the list of the batch's samples; zip(*{name}) gives one tuple for each field"
+    maker = "__getitem__ returns" if facts.collate_fn else "gives them"
+    says = "this line unpacks another number of items than it is given"
+    return f"{says}; name each of them (`*_` takes the rest), or change what {maker}"
 
 
-def _not_in_a_list(facts: Facts, controls: Controls, is_one: bool) -> str | None:
-    source = facts.failure.frames[0].source if facts.failure.frames else ""
+def _no_such_column(facts: Facts, is_one: bool) -> str | None:
+    for name, table in facts.values.items() if facts.raised("IndexError") else ():
+        asked = re.search(rf"{re.escape(name)}\.(?:iloc|iat|values)\[[^][]+(?:, ?|\]\[)(\d+)\]", facts.source)
+        if asked and table.keys and int(asked[1]) >= len(table.keys):
+            says = f"this line takes column {asked[1]}, counted from 0, but `{name}` has only {listed(table.keys, 6)}"
+            return f"{says}; pass the file's separator as sep= if it was not split, or take a column that is there"
+    return None
+
+
+def _not_in_a_list(facts: Facts, is_one: bool) -> str | None:
     for (table, held), (name, value) in itertools.permutations(facts.values.items(), 2):
-        if (
-            facts.raised("ValueError")
-            and f"{table}.index({name})" in source
-            and "not in" in facts.failure.error.message
-        ):
+        if facts.raised("ValueError") and f"{table}.index({name})" in facts.source and "not in" in facts.message:
             wrong = "correct or leave out this sample" if is_one else "bring the two into the same form"
             says = f"`{name}` is {value.text}, which `{table}` ({held.text}) lacks"
             return f"{says}; if the data is right, add it there, and if not, {wrong}"

@@ -69,7 +69,7 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
         advice = f"{name}{at} works in place, and gives None; do not use its result"
     elif found.is_none and re.match(r"cv2?\.im(read|decode)\(", found.name):
         advice = f"OpenCV gives None{at} for a file that is not there, or that it cannot decode; "
-        if any(".tif" in value.text.lower() for _, value in (line.values if line else ())):
+        if not found.file and any(".tif" in value.text.lower() for _, value in (line.values if line else ())):
             advice += "read a TIFF of more than four bands with tifffile, or "
         advice += f"see which path or data gives None, and check or copy it again{or_leave_it}"
     elif found.is_none and re.fullmatch(r"[\w.]+\.read\(\)", found.name):
@@ -94,9 +94,16 @@ def _bounds(asked: tuple[int, int, int] | None) -> str:
     if asked is None:
         return "lies outside the data or has no width, and so is empty; correct or clamp its bounds"
     start, end, size = asked
-    says = f"asks for {start}:{end} of {size}, and so is empty"
+    says = f"asks for {start}:{end} of {size}, and so " + (
+        f"gets {got}" if (got := len(range(size)[start:end])) else "is empty"
+    )
     if start < 0:
         return f"{says}: a negative start counts from the end. Correct the numbers that it comes from, or clamp it at 0"
-    if start >= size:
-        return f"{says}. If the bounds are meant for other data, make the two match in size; if not, clamp them"
+    if end - start > size:
+        return f"{says}: the data is shorter than the window. Pad or enlarge it first, or use a smaller window"
+    if end > size and end > start:
+        return (
+            f"{says}. If the bounds come from other data, as in a pair with a scale between them, make the data's "
+            "sizes match that; if not, limit the start, or pad what comes out"
+        )
     return f"{says}; make it end after its start"

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from torch.utils.data import default_collate
 
 from ..core.batch_fields import BatchField, Reading, fields_in
+from ..core.controls import Controls
 from ..core.failure import Failure
 from ..core.in_hand import MOST_DESCRIBED, Held, InHand, outlines_of_latest_loops
 from ..core.job import current_rank
@@ -82,7 +83,7 @@ class Evidence:
     def __init__(self, error: BaseException, in_hand: InHand) -> None:
         assert in_hand.job is not None
         self.job, self._in_hand, self._error = in_hand.job, in_hand, error
-        failure = Failure.of(error, Stage.STEP)
+        self._failure = failure = Failure.of(error, Stage.STEP)
         self._record, self._absent = failure.error, failure.absent if isinstance(error, KeyError) else None
         message = self._record.message
         self._is_gpu_error, self._about = bool(_GPU_ERROR.search(message)), About.of(error, message)
@@ -94,6 +95,7 @@ class Evidence:
         if self._about is not About.OTHER and not self._is_gpu_error and not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):
                 self._scene = Scene(error, self._frames, failure.check)
+        self.statement = self._scene and self._scene.statement
         batches = list(map(self._read, in_hand.current()))
         if any(it.match and not it.match.is_guess for batch in batches for it in batch.breaches):
             batches = [it._replace(breaches=[breach for breach in it.breaches if breach.match]) for it in batches]
@@ -218,7 +220,8 @@ class Evidence:
         if is_unknown or about is About.SHAPE:
             yield from suspects.short_batch(held, self.job, message, about is About.SHAPE)
 
-    def report(self, again: Answer) -> Report:
+    def report(self, again: Answer, studied: Controls | None = None) -> Report:
+        """`studied` is for a report that would have no help without it."""
         in_hand, chief = self._in_hand, self._chief
         found = self._suspects(chief, again)
         if not any(it.code == Code.OVER_THE_LIMIT for it in found):
@@ -227,6 +230,8 @@ class Evidence:
         indices = [index for batch in in_hand.batches for index in batch.indices or ()]
         named = [index for finding in found for index in finding.indices]
         context = self._context(found)
+        with contextlib.suppress(Exception):  # what was found so far still counts
+            context += self._scene.leads(self._failure, studied, chief.held) if self._scene and studied else ()
         caveats = _caveats(self._is_gpu_error, self._record.message)
         return Report(
             kind="step",

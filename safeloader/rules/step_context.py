@@ -7,6 +7,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, combinations, islice
 from types import CodeType, FrameType
 from typing import cast
@@ -14,6 +15,8 @@ from typing import cast
 import torch
 
 from ..core.batch_fields import Reading, numbers_of
+from ..core.controls import Controls
+from ..core.failure import Failure
 from ..core.in_hand import Held
 from ..introspect.calls import Argument
 from ..introspect.checks import Check
@@ -26,20 +29,23 @@ from ..introspect.user_code import is_in_torch_or_python, place
 from ..introspect.values import Value, describe
 from ..report import Code, Finding, words
 from ..report.sanitize import clean
-from . import checks
+from . import checks, leads, operands
 from . import step_shapes as shapes
 from .step_shapes import Clash
+from .traps import Facts
 from .verdict import frame_findings, listed
 
 _DEEPEST, _WIDEST, _MOST_PARTS = 4, 40, 2000
 _MOST_MAKERS = 2
 _SMALLEST_TELLING = 4  # a smaller number equals a batch's size by accident
 _INTO_A_TENSOR = {
-    "str": "turn the text into numbers in the dataset: a label into its class's number, a sentence into token ids",
+    "str": "turn the text into numbers in the dataset: a label into its class's number, a sentence into token ids. "
+    "If it is to stay text, as a file's name is, take its items one by one",
     "bytes": "call .decode() on it in __getitem__",
     "Tensor": "have __getitem__ return it as one tensor, since default_collate turns a list into a tensor for each "
     "position. If collate_fn made the list, stack it there, or handle each item by itself",
 }
+_NEEDS_ONE = re.compile(r"converted to Scalar|one element|single element|more than one value|length-1 arrays")
 _ITS_MAKER = "what __getitem__ or collate_fn returns"
 
 
@@ -54,7 +60,7 @@ class Scene:
         self._frame, self._line = frames[last]
         self._names, self._secrets = {**self._frame.f_globals, **self._frame.f_locals}, Secrets.of(error)
         self._secrets.learn_from(self._frame)
-        statement = Statement.at(error, self._frame, self._line)
+        self.statement = statement = Statement.at(error, self._frame, self._line)
         self._failed = statement.failed if statement else ast.Pass()
         self._operands = dict(operands_in(ast.unparse(self._failed), self._names, self._secrets))
 
@@ -62,12 +68,7 @@ class Scene:
         return look_up(name, self._names)[1]
 
     def findings(self, readings: Sequence[Reading], held: Held, arguments: Sequence[Argument]) -> Iterator[Finding]:
-        if not self._operands:
-            return
-        source = clean(self._secrets.hide(source_line(self._frame, self._line)), 100)
-        where = clean(place(self._frame.f_code.co_filename, self._line))
-        line = Frame(clean(function_name(self._frame)), where, source, (*self._operands.items(),))
-        yield from frame_findings([line], shows_keys=isinstance(self._error, KeyError))
+        yield from frame_findings([self._as_a_frame()], shows_keys=isinstance(self._error, KeyError))
         fields = {name: field for name in self._operands if (field := _field_that_is(self._value(name), readings))}
         facts = [
             f"{type(it).__name__}({clean(it.extra_repr(), 70)}) is given {describe(given).text}"
@@ -94,6 +95,26 @@ class Scene:
             [self._check and checks.clash_of(self._check, False)],
         )
         for says, advice in islice(filter(None, clashes), 1):
+            yield Finding(Code.OPERANDS, "note", says, help=advice)
+
+    def _as_a_frame(self) -> Frame:
+        source = clean(self._secrets.hide(source_line(self._frame, self._line)), 100)
+        where = clean(place(self._frame.f_code.co_filename, self._line))
+        return Frame(clean(function_name(self._frame)), where, source, (*self._operands.items(),))
+
+    def leads(self, failure: Failure, studied: Controls, held: Held) -> Iterator[Finding]:
+        """What the rules for any failing expression say, where those for a step have nothing."""
+        values = studied.operands or (self.statement and self.statement.operands(self._frame, self._secrets, None))
+        values = values or self._operands
+        facts = Facts(
+            replace(failure, frames=(self._as_a_frame(),), check=None, root=None, is_from_a_library=False), values
+        )
+        text = _for_one_sample(facts, held.size) or _keys_for_records(facts, held)
+        text = text or (
+            leads.lead_on(studied.repair).advice if studied.repair else operands.advice_on(facts, studied, False)
+        )
+        says, _, advice = (text or "").partition("; ")
+        if advice:
             yield Finding(Code.OPERANDS, "note", says, help=advice)
 
     def makers_of_the_layer(self) -> list[Finding]:
@@ -190,12 +211,10 @@ class Scene:
         parts = list(islice(_parts(held.data, "batch"), _MOST_PARTS))
         candidates = self._walked_to()
         if isinstance(self._error, TypeError | AttributeError):
-            operands = (
-                [self._error.obj] if isinstance(self._error, AttributeError) else map(self._value, self._operands)
-            )
+            given = [self._error.obj] if isinstance(self._error, AttributeError) else map(self._value, self._operands)
             candidates += [
                 it
-                for it in operands
+                for it in given
                 if re.search(rf"\b{re.escape(type(it).__name__)}\b", message)
                 or (_item_type(it) == "bytes" and "bytes" in message)
             ]
@@ -204,7 +223,9 @@ class Scene:
         for value in candidates:
             paths = [path for path, part in parts[1:] if _is_held_as(value, part)]
             # None and small numbers are the same object wherever they come from.
-            if paths and (kind := describe(value)).family not in ("tensor", "none", "number"):
+            kind, is_one_field = describe(value), len({re.sub(r"\[\d+\]", "", path) for path in paths}) == 1
+            is_moved = is_one_field and getattr(self._error, "name", None) in ("to", "cuda")
+            if paths and (kind.family not in ("tensor", "none", "number") or is_moved):
                 says = f"{paths[0]} is {_outline(value, kind)}, and {function_name(self._frame)} failed on it"
                 cure = _INTO_A_TENSOR.get(
                     _item_type(value) or "",
@@ -231,6 +252,26 @@ class Scene:
                 found = [part for whole, part in pairs if any(it is part for it in items_of(whole, _WIDEST).values())]
             latest[code] = frame
         return found
+
+
+def _for_one_sample(facts: Facts, size: int) -> str | None:
+    name = _NEEDS_ONE.search(facts.failure.error.message) and size > 1 and facts.named(lambda it: it.shape == (size,))
+    says = f"`{name}` has a value for each of the batch's {size} samples, and this line takes just one"
+    return f"{says}; if the code is written for one sample, pass batch_size=1, or loop over them" if name else None
+
+
+def _keys_for_records(facts: Facts, held: Held) -> str | None:
+    """As in a loop over a detector's targets."""
+    texts, message = {it.text for it in facts.values.values()}, facts.failure.error.message
+    for path, part in (
+        islice(_parts(held.data, "batch"), 1, _MOST_PARTS) if re.search("'str'|string ind", message) else ()
+    ):
+        if container_family(part) == "mapping" and not texts.isdisjoint(map(repr, items_of(part, _WIDEST))):
+            return (
+                f"{path} is one dict for the whole batch, and a loop over it gives its keys; to keep a dict for each "
+                "sample, pass a collate_fn that returns tuple(zip(*samples))"
+            )
+    return None
 
 
 def _item_type(value: object) -> str | None:

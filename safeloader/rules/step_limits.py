@@ -358,15 +358,21 @@ def wrong_shapes(arguments: Sequence[Argument], readings: Sequence[Reading], hel
 def rounded_sides(arguments: Sequence[Argument], readings: Sequence[Reading], held: Held) -> Iterator[Finding]:
     """A target whose sides are an input's, beside an output that has them rounded to a stride."""
     for target in arguments:
-        if target.value is None or not target.function.islower() or target.value.ndim != len(target.shape or ()):
+        if target.value is None or not target.function.islower() or not target.shape:
             continue
-        has, gives = tuple(target.value.shape[-2:]), tuple(target.shape or ())[-2:]
-        inputs = [it for it in readings if len(shape := it.values[0].shape or ()) > 3 and shape[-2:] == has != gives]
-        rounded = {tuple(way(it / n) * n for it in has): n for n in _STRIDES for way in (math.floor, math.ceil)}
-        if inputs and gives in rounded and min(has) > _STRIDES[1]:
-            says = "is {} by {}, for which the model gives {} by {},".format(*has, *gives)
-            advice = f"crop or pad it and its target to a multiple of the model's stride, seemingly {rounded[gives]}"
-            yield suspect(Code.SHAPE_MISMATCH, says, inputs[0], [0] * (held.size == 1), held, advice)
+        for reading in (it for it in readings if len(it.values[0].shape or ()) > 3):
+            has = (reading.values[0].shape or ())[-2:]
+            rounded = {tuple(way(it / n) * n for it in has): n for n in _STRIDES for way in (math.floor, math.ceil)}
+            is_flat = target.value.ndim == 1 and not target.value.numel() % math.prod(has)
+            for gives in (it for it in rounded if it != has and min(has) > _STRIDES[1]):
+                fits_flat = is_flat and target.value.numel() * math.prod(gives) == target.shape[0] * math.prod(has)
+                if fits_flat or (tuple(target.value.shape[-2:]), tuple(target.shape)[-2:]) == (has, gives):
+                    says = "is {} by {}, for which the model gives {} by {},".format(*has, *gives)
+                    advice = (
+                        f"crop or pad it and its target to a multiple of the model's stride, seemingly {rounded[gives]}"
+                    )
+                    yield suspect(Code.SHAPE_MISMATCH, says, reading, [0] * (held.size == 1), held, advice)
+                    return
 
 
 def _from_channels_to_classes(mask: torch.Tensor) -> str:

@@ -194,7 +194,9 @@ def of_a_pair(one: tuple[str, Shape], other: tuple[str, Shape], inputs: Inputs, 
             return f"{says}: {last} has its channels last", f"put them first with .movedim(-1, 1){rest}"
     axes = [axis for axis in range(1, len(has)) if has[axis] != needs[axis] and 1 not in (has[axis], needs[axis])]
     if is_joined:
-        is_rounded = any(axis > 1 for axis in axes) and all(abs(has[it] - needs[it]) <= 8 for it in axes if it > 1)
+        is_rounded = any(axis > 1 for axis in axes) and all(
+            abs(has[it] - needs[it]) <= min(8, max(1, min(has[it], needs[it]) // 3)) for it in axes if it > 1
+        )
         if not (
             is_rounded and any(side % _USUAL_STRIDE for side in inputs.sides) and len(has) == len(inputs.sides) + 2 > 3
         ):

@@ -6,6 +6,7 @@ Each row has a test that applies its advice and sees the script finish.
 from __future__ import annotations
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -30,6 +31,16 @@ class Facts(NamedTuple):
     signs: Signs = Signs()
     collate_fn: object = None  # where that fails on every sample
     makers: Sequence[Frame] = ()  # the lines that gave the failing one its values
+
+    @property
+    def source(self) -> str:
+        """Of the failing line."""
+        return self.failure.frames[0].source if self.failure.frames else ""
+
+    @property
+    def message(self) -> str:
+        """Of the error on that line, which others may wrap."""
+        return (self.failure.root or self.failure.error).message
 
     def named(self, holds: Callable[[Value], object]) -> str | None:
         return next((name for name, value in self.values.items() if holds(value)), None)
@@ -179,7 +190,7 @@ def _overridden(message: str) -> str | None:
 
 
 def _in_a_call_of(facts: Facts, pattern: str) -> bool:
-    return bool(facts.failure.frames and re.search(pattern, facts.failure.frames[0].source))
+    return bool(re.search(pattern, facts.source))
 
 
 def _checks_boxes(facts: Facts) -> bool:
@@ -230,6 +241,12 @@ def _none_from(pattern: str) -> Callable[[Facts], object]:
     return sign
 
 
+def _lacks_a_reader(facts: Facts) -> object:
+    named = facts.message.partition("\n")[0] if "cannot find a suitable reader" in facts.message else ""
+    modules = (module for suffix, module in _READERS.items() if suffix in named)
+    return next((it for it in modules if importlib.util.find_spec(it) is None), None)
+
+
 def _is_made_without_arguments(facts: Facts) -> object:
     calls, frames = facts.failure.calls, facts.failure.frames
     is_by_a_batch = "torch_geometric.collate" in calls and any(call.endswith(".__init__") for call in calls)
@@ -240,6 +257,8 @@ NO_FRAME = (
     "{} gives no frame. If earlier ones were read, the video is cut short or has fewer frames than its header says: "
     "encode it again, or stop at the last frame that is read. If none was, check the path and the codec"
 )
+_IN_COLOUR = '`.convert("RGB")` after opening gives three, as does mode="RGB" in read_image, or IMREAD_COLOR in OpenCV'
+_READERS = {".nii": "nibabel", ".dcm": "pydicom", ".mha": "itk", ".mhd": "itk"}
 _TO_A_TENSOR = r"from_numpy|[tT]ensor\("
 _NEEDS_A_TENSOR = ("Normalize", "RandomErasing", "ConvertImageDtype")
 
@@ -360,6 +379,47 @@ TRAPS = {
         "this line expects an opened image, and is given its name or its record; call Image.open first, or in Hugging "
         'Face datasets .cast_column("image", datasets.Image())',
     ),
+    "no image for a transform": Trap(
+        lambda facts: (
+            facts.raised("TypeError")
+            and "".join(facts.failure.calls[-1:]).startswith("torchvision.")
+            and "".join(re.findall(r"<class '(str|dict|tuple|list)'>", facts.failure.error.message))
+        ),
+        "a transform takes one image, and is given a {}. Open a file's name first; give it just the image of a sample "
+        "or a pair; and after a step that gives several, such as FiveCrop, apply it to each in a Lambda",
+    ),
+    "a pair for torchvision's Compose": Trap(
+        lambda facts: (
+            facts.failure.error.message.startswith("Compose.__call__() takes 2 positional")
+            and facts.failure.is_in_the_users_code
+        ),
+        "this Compose takes just an image. For an image and its target, use torchvision.transforms.v2 or the project's "
+        "own transforms module; if only the image changes, pass it alone",
+    ),
+    "bytes for Normalize": Trap(
+        lambda facts: _wrong_input(("Normalize",), "tensor")(facts) and "float" in facts.failure.error.message,
+        "Normalize takes floats; make the tensor with ToTensor(), or put ConvertImageDtype(torch.float32) before it",
+    ),
+    "dicts that are zipped": Trap(
+        lambda facts: (
+            (shrunk := facts.failure.shrunk)
+            and shrunk.outline.startswith("dict of")
+            and (facts.made_by(r"zip\(\*[^()]+\)") or "".join(re.findall(r"zip\(\*[^()]+\)", facts.source)))
+        ),
+        "the samples are dicts, so `{}` gives their keys; take each field by its name, or return tuples",
+    ),
+    "no __getitem__": Trap(
+        lambda facts: facts.raised("NotImplementedError") and facts.failure.calls[-1:] == ("torch.__getitem__",),
+        "the dataset's class has no __getitem__ of its own; check that name's spelling, and that it is indented as a "
+        "method. A class with only __iter__ must derive from IterableDataset",
+        is_the_codes=True,
+    ),
+    "a table for a dataset": Trap(
+        lambda facts: facts.dataset and facts.dataset.type in ("DataFrame", "Series") and facts.raised("KeyError"),
+        "the dataset is a table of pandas, whose [] takes labels and not positions; pass its .to_numpy() or "
+        '.to_dict("records"), or a Dataset that reads .iloc[index]',
+        is_the_codes=True,
+    ),
     "a tensor of bytes": Trap(
         lambda facts: (
             _wrong_input(("ToTensor",), "tensor")(facts)
@@ -421,8 +481,20 @@ TRAPS = {
         _has_a_spare_last_axis,
         "{}, and takes the last axis for a fourth one in space; drop it with SqueezeDim(d)(dim=-1) before this step",
     ),
+    "nothing left to crop": Trap(
+        lambda facts: (step := facts.failure.step) and step.given.empty and facts.first_difference,
+        "nothing is left of it after {}, as when a crop to the foreground meets a blank label or image; correct or "
+        "leave out such samples, since padding cannot bring data back",
+    ),
+    "no reader in MONAI": Trap(
+        _lacks_a_reader, "MONAI needs {0} to read such a file, and it is not installed: pip install {0}", True
+    ),
     "smaller than the crop": Trap(_below_the_crop, "{}, or resize its shorter side to at least that"),
-    "no room for a crop": Trap(_no_room_to_draw, "`{}` leaves no room to draw from; pad or resize it before cropping"),
+    "no room for a crop": Trap(
+        _no_room_to_draw,
+        "`{}` leaves no room to draw from; pad or resize it before cropping. NumPy's and torch's randint "
+        "leave out their upper end, so add 1 to that, or make the data larger than the crop",
+    ),
     "too few to draw from": Trap(
         lambda facts: (
             facts.raised("ValueError")
@@ -434,11 +506,11 @@ TRAPS = {
     ),
     "four channels": Trap(
         lambda facts: facts.any_pair(lambda odd, usual: (channels_of(odd), channels_of(usual)) == (4, 3)),
-        'four channels suggest an RGBA or CMYK image; `.convert("RGB")` after opening gives three',
+        "four channels suggest an RGBA or CMYK image; " + _IN_COLOUR,
     ),
     "one channel": Trap(
         lambda facts: facts.any_pair(_is_grey),
-        'one channel suggests a greyscale or palette image; `.convert("RGB")` after opening gives three',
+        "one channel suggests a greyscale or palette image; " + _IN_COLOUR,
     ),
     "three channels": Trap(
         lambda facts: facts.any_pair(lambda odd, usual: _is_grey(usual, odd)),
@@ -454,20 +526,6 @@ TRAPS = {
         ),
         "`{}` has a third axis, for its colours. If this code is for two, read it as grey (cv2.IMREAD_GRAYSCALE, or "
         '.convert("L")); if it needs only the size, take .shape[:2]',
-    ),
-    "another number of items": Trap(
-        lambda facts: (
-            facts.is_common
-            and facts.raised("ValueError")
-            and re.search(r"values to unpack(?!.*got 0)", facts.failure.error.message)
-            and (
-                "what __getitem__ returns"
-                if facts.collate_fn
-                else "what makes them, such as the separator of a split()"
-            )
-        ),
-        "this line unpacks another number of items than it is given; name each of them (`*_` takes the rest), or "
-        "check {}",
     ),
     "a mean for other channels": Trap(
         _normalizes_other_channels,
@@ -541,6 +599,55 @@ TRAPS = {
     "a pattern that does not match": Trap(
         _none_from(r"\.(search|match|fullmatch)\(.*\)$"),
         "`{}` is None, so the pattern does not fit this text; widen the pattern, or leave such names out",
+    ),
+    "a choice among sequences": Trap(
+        lambda facts: _in_a_call_of(facts, r"random\.choice\(") and "inhomogeneous" in facts.failure.error.message,
+        "NumPy's choice makes an array of the options, and since 1.24 refuses ones of different lengths; use the "
+        "standard library's random.choice, or options[np.random.randint(len(options))]",
+        is_the_codes=True,
+    ),
+    "an array's size": Trap(
+        lambda facts: (
+            re.search("non-iterable (int|builtin)|'(int|builtin\\w+)' object is not subs", facts.failure.error.message)
+            and next(
+                (
+                    it
+                    for it, v in facts.values.items()
+                    if v.shape and v.family != "image" and re.search(rf"{re.escape(it)}\.size(?![(\w])", facts.source)
+                ),
+                None,
+            )
+        ),
+        "this line takes `{}` for a PIL image, whose .size is its width and height; use .shape, which has the height "
+        "first, or keep it a PIL image until here",
+    ),
+    "floats for Pillow": Trap(
+        lambda facts: (
+            "PIL.fromarray" in facts.failure.calls[-1:]
+            and facts.named(lambda value: "float" in str(value.dtype) and (value.shape or ())[2:] in ((3,), (4,)))
+        ),
+        "Pillow takes colours only as uint8; if `{}` is 0..1, multiply it by 255, and then call .astype(np.uint8)",
+    ),
+    "a pickle that is not allowed": Trap(
+        lambda facts: (
+            ("allow_pickle=True" if "Object arrays cannot be loaded" in facts.failure.error.message else None)
+            or ("weights_only=False" if "Unsupported global" in facts.failure.error.message else None)
+        ),
+        "the file holds Python objects, which newer versions do not load by default; if you trust it, pass {}",
+    ),
+    "a name that is not defined": Trap(
+        lambda facts: (
+            re.match(r"(?:global )?name '(\w+)' is not defined", facts.failure.error.message)
+            and facts.failure.error.message.split("'")[1]
+        ),
+        "nothing named `{}` is defined there; import or define it, or correct the name (self. may be missing)",
+        is_the_codes=True,
+    ),
+    "a module that is not installed": Trap(
+        lambda facts: facts.raised("ModuleNotFoundError") and "".join(facts.failure.error.message.split("'")[1:2]),
+        "`{}` cannot be imported; install its package, or add its folder to sys.path. A pickle needs the modules that "
+        "it was written with",
+        is_the_codes=True,
     ),
     "text in another encoding": Trap(
         lambda facts: facts.raised("UnicodeDecodeError"),

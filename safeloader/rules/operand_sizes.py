@@ -1,0 +1,125 @@
+"""The arrays of a failing expression do not fit it, or each other. The step's own shapes are in step_shapes.py."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+
+from ..core.position import Stage
+from ..introspect.values import ARRAYS, UNLIKE_ITEMS, Value
+from .traps import Facts
+
+_NO_SUCH_AXIS = re.compile(
+    r"Dimension out of range|too many indices|axis -?\d+ is out of bounds|tuple index out of|axes don't match"
+    r"|input\.dim\(\) = \d is not equal|not enough values to unpack"
+)
+_RESHAPE = re.compile(
+    r"array of size (?P<has>\d+) into shape \((.*)\)|shape '\[(.*)\]' is invalid for input of size (\d+)"
+)
+_INTO = re.compile(r"from shape \((?P<has>.*)\) into shape \((?P<room>.*)\)")
+_INTO_A_TENSOR = re.compile(r"Target sizes: \[(?P<room>.*)\]\. +Tensor sizes: \[(?P<has>.*)\]")
+_CLASH = re.compile(
+    r"match|broadcast|same (size|shape|number|length)|equal size|be equal|inhomogeneous|expected sequence", re.I
+)
+
+
+def _arrays(facts: Facts) -> list[tuple[str, Value]]:
+    return [(name, it) for name, it in facts.values.items() if it.family in ARRAYS]
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"-?\d+", text)))
+
+
+def too_few_axes(facts: Facts, is_one: bool) -> str | None:
+    says, arrays = _NO_SUCH_AXIS.search(facts.message), _arrays(facts)
+    if not (says and arrays):
+        return None
+    name, value = arrays[0]
+    if says[0].startswith(("tuple", "not enough")) and not re.search(
+        rf"{re.escape(name)}\.(shape|size\(\))", facts.source
+    ):
+        return None
+    order = re.search(r"(?:transpose|permute)\(\W*((?:-?\d\W*)+)\)", facts.source)
+    if says[0].startswith(("axes", "input")) and not (order and len(_numbers(order[1])) > len(value.shape or ())):
+        return (
+            f"`{name}` is {value.text}, and this line orders another number of axes; drop a spare one, or name them all"
+        )
+    cure = "see where it loses one, as by squeeze() or a sum, and keep that axis there"
+    if len(value.shape or ()) == 2 + (facts.failure.stage is Stage.STEP):
+        cure = (
+            'if it is a grey image, read it in colour (.convert("RGB")) or add an axis for its channel; if not, ' + cure
+        )
+    return f"`{name}` is {value.text}, and this line needs more axes than that; {cure}"
+
+
+def too_many_axes(facts: Facts, is_one: bool) -> str | None:
+    told = re.match(r"too many values to unpack \(expected (\d)", facts.message)
+    for name, value in _arrays(facts) if told else ():
+        if told and re.search(rf"= {re.escape(name)}\.(shape|size\(\))$", facts.source):
+            cure = (
+                "squeeze it if its size is 1; if it counts crops or frames, fold it into the first with .flatten(0, 1)"
+            )
+            return f"`{name}` is {value.text}, and this line takes {told[1]} axes; see which is spare, and {cure}"
+    return None
+
+
+def too_small(facts: Facts, is_one: bool) -> str | None:
+    is_told = re.search(r"size is too small|greater than actual input size", facts.message)
+    for name, value in _arrays(facts)[:1] if is_told else ():
+        return f"`{name}` is {value.text}, which is too small for this line; pad or enlarge the sample where it is read"
+    return None
+
+
+def wrong_reshape(facts: Facts, is_one: bool) -> str | None:
+    if (told := _RESHAPE.search(facts.message)) is None:
+        return None
+    has, asked = int(told["has"] or told[4]), _numbers(told[2] or told[3] or "")
+    name = facts.named(lambda value: value.shape is not None and math.prod(value.shape) == has)
+    needs, says = abs(math.prod(asked)), f"{f'`{name}`' if name else 'the array'} has {has:,} values"
+    if not (has and needs):
+        return None
+    if re.search(r"(reshape|view)\(.*-1", facts.source) or -1 in asked or "newaxis" in told[0]:
+        cure = "give the code the number of columns that the data has, or convert the data"
+        cure = "a row has values too few or too many, or the file is cut short; correct it" if is_one else cure
+        return f"{says}, which do not make whole rows of {needs:,}; {cure}" + ", or leave it out" * is_one
+    times = max(has, needs) / min(has, needs)
+    why = f" ({times:g} times as {'many' if has > needs else 'few'}, as with other channels or another dtype)"
+    cure = "resize or convert the data to that size first, or take the shape from the data"
+    return f"{says}, and this line asks for {needs:,}{why * (times in (2, 3, 4))}; {cure}"
+
+
+def no_room(facts: Facts, is_one: bool) -> str | None:
+    message = facts.message
+    if (told := _INTO.search(message) or _INTO_A_TENSOR.search(message)) is None or "] =" not in facts.source:
+        return None
+    has, room = _numbers(told["has"]), _numbers(told["room"])
+    table = re.split(r"\[", facts.source)[0].strip()
+    name = next((name for name, it in _arrays(facts) if it.shape == has and name != table), None)
+    says = f"{f'`{name}`' if name else 'what is assigned'} is {list(has)}, and its place in `{table}` is {list(room)}"
+    if len(has) != len(room):
+        return f"{says}; give it the axes of that place, as by reading an image with the same channels"
+    if all(one >= other for one, other in zip(has, room, strict=True)):
+        return f"{says}; cut it to that size first, or make `{table}` large enough for the largest sample"
+    return f"{says}; pad or resize it to that size, or assign it to a slice of its own size"
+
+
+def unlike_sizes(facts: Facts, is_one: bool) -> str | None:
+    if not _CLASH.search(facts.message) or not facts.raised("ValueError", "RuntimeError", "IndexError", "error"):
+        return None
+    or_leave_it = ", or leave such samples out" * is_one
+    if name := facts.named(lambda value: value.quirk == UNLIKE_ITEMS):
+        items = facts.values[name].items
+        is_of_axes = len({it.count(",") for it in items}) > 1
+        cure = "add the axis that one lacks" if is_of_axes else "resize, pad or cut them to one size"
+        return f"the items of `{name}` differ ({', '.join(items)}); {cure} before they are joined{or_leave_it}"
+    numbers = set(_numbers(facts.message))
+    for (name, one), (others_name, other) in itertools.combinations(_arrays(facts)[:3], 2):
+        sizes = {*(one.shape or ())} ^ {*(other.shape or ())}
+        if name not in others_name and others_name not in name and sizes and (sizes & numbers or not numbers):
+            cure = "bring the two to one size before this line, or correct the data if they do not belong together"
+            if len(one.shape or ()) == 3 and (one.shape or ())[:1] == other.shape:
+                cure = f"sizes are matched from the last axis, so write `{others_name}[:, None, None]`"
+            return f"`{name}` is {one.text}, and `{others_name}` is {other.text}; {cure}{or_leave_it}"
+    return None
