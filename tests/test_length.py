@@ -216,3 +216,19 @@ def test_a_constructor_that_writes_does_not_write_again(is_native, landlock):
     dataset = Paired("data/train", ".jpg", write)
     before = Path("cache").read_bytes()
     assert "self.pairs is empty" in shuffled(dataset).summary and Path("cache").read_bytes() == before
+
+
+def test_a_constructor_does_not_change_a_files_mode_again(landlock):
+    Path("cache").touch()
+    dataset = Paired("data/train", ".jpg", lambda: os.chmod("cache", 0o644))
+    os.chmod("cache", 0o400)
+    shuffled(dataset)
+    assert os.stat("cache").st_mode & 0o777 == 0o400
+
+
+def test_a_missing_file_that_is_not_what_the_filter_turns_down(landlock):
+    def kept(split):
+        return [it for it in ("none.png", "data/train/0.png") if split == "train" and os.path.exists(it)]
+
+    rows = kept("Train")
+    assert "none.png does not exist" not in str(shuffled(rows))

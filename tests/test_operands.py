@@ -100,6 +100,10 @@ def test_a_check_in_a_stream_runs_none_of_the_users_code():
         if measure(wave) < SHORTEST:
             raise ValueError
 
+    def picked(wave):
+        if wave[: measure(wave)].shape[0] < SHORTEST:
+            raise ValueError
+
     class Waves(IterableDataset):
         def __init__(self, test):
             self.test = test
@@ -109,6 +113,7 @@ def test_a_check_in_a_stream_runs_none_of_the_users_code():
 
     assert "lower `SHORTEST`" in str(report_for(Waves(too_short)))
     assert "the check" not in str(report_for(Waves(measured))) and len(calls) == 1
+    assert "the check" not in str(report_for(Waves(picked))) and len(calls) == 2
 
 
 def test_a_raise_that_its_test_did_not_cause():
@@ -251,6 +256,12 @@ def length(sound):
     return sound.shape[0]
 
 
+def of_a_type(image):
+    if not isinstance(image, np.ndarray):
+        raise TypeError
+    return image
+
+
 def three(item):
     first, _ = item
     return first
@@ -279,6 +290,12 @@ REFUSED = [
     (share, 2, 0, True, "`total` is 0, and this line divides by it"),
     (number, 1.0, float("nan"), True, "`text` has NaN"),
     (lambda mask: torch.nn.functional.one_hot(mask, 2), torch.tensor([1]), torch.tensor([255]), True, "holds 255"),
+    (lambda ids: torch.tensor(ids), [1, 2], [1, None], True, "`ids` holds a None"),
+    (lambda mask: np.zeros((4, 4))[mask], np.ones((4, 4), bool), np.ones((4, 4, 3), bool), False, "read that as grey"),
+    (lambda rows: np.loadtxt(rows), ["1 2"], ["1,2"], False, "delimiter=','"),
+    (lambda wave: np.split(wave, 4), np.zeros(8), np.zeros(3), True, "`wave` is smaller than in healthy samples"),
+    (lambda wave: np.split(wave, 4), np.zeros(8), np.zeros(9), True, "`wave` is larger than in healthy samples"),
+    (of_a_type, np.zeros(1), [0], False, "to be of the type np.ndarray"),
     (length, np.zeros(9), (np.zeros(9), 16000), False, "seen to pass with `sound[0]`"),
 ]
 
@@ -288,6 +305,36 @@ def test_a_value_that_a_line_refuses(use, taken, refused, is_one, says):
     report = told(lambda index: use(refused if index == 5 or not is_one else taken))[0]
     assert says in report.findings[0].help and report.indices == (5,) * is_one
     assert loads(lambda _: use(taken))
+
+
+def below(label, classes=("a", "b")):
+    if label >= len(classes):
+        raise ValueError
+
+
+def darkened(image, mean):
+    image -= mean
+
+
+def twice(values, count):
+    return values.reshape(count - 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "false"),
+    [
+        (lambda _: below(2), "too short"),
+        (lambda _: grey(Image.new("P", (2, 2))), ".convert("),
+        (lambda _: darkened(np.zeros(3, "uint8"), np.full(3, 120.0)), "mean.astype"),
+        (lambda _, ids=("1", "2"): torch.tensor(ids), "float(it)"),
+        (lambda n: eval("[nan]" if n == 5 else "[1]"), "the code is at fault"),
+        (lambda _, image=np.zeros((8, 8)): np.transpose(image, (2, 0, 1)), "spare"),  # noqa: B008
+        (lambda _: twice(np.zeros(15), 5), "whole rows"),
+    ],
+)
+def test_what_only_looks_like_a_known_fault(make, false):
+    report = told(make)[0]
+    assert false not in f"{report.summary} {report.findings[0].help}"
 
 
 def test_a_turn_that_passes_by_accident():
@@ -367,3 +414,35 @@ class Lines(IterableDataset):
 
 def test_the_operands_in_a_stream():
     assert "but has ','" in " ".join(str(report_for(Lines())).split())
+
+
+def test_an_entry_that_a_file_lacks(tmp_path):
+    np.savez(tmp_path / "a.npz", image=np.zeros(2), mask=np.zeros(2))
+
+    def load(index):
+        with np.load(tmp_path / "a.npz") as entries:
+            return entries["label"]
+
+    assert "2 keys ('image', 'mask'), and not 'label'" in told(load)[1]
+
+
+def test_a_path_is_not_tried_with_a_method_that_changes_its_file(tmp_path):
+    (tmp_path / "a").touch()
+    name = str(tmp_path / "a")
+    assert "`Path(name)`" in told(lambda _: name.stem)[1]
+    told(lambda _: name.unlink())
+    assert (tmp_path / "a").exists()
+
+
+def test_secrets_stay_hidden_in_keys():
+    api_keys, password = {"hunter2abc": 1}, "swordfish99"
+
+    def allowed(name):
+        if name not in api_keys:
+            raise ValueError
+
+    def entry(index, password=password):
+        table = {("a", "b"): 1}
+        return table["bob", password]
+
+    assert "hunter2abc" not in told(lambda _: allowed("bob"))[1] and password not in told(entry)[1]

@@ -267,6 +267,19 @@ def blank_label(index, fixed):
     return transforms.Compose([foreground, transforms.RandomCrop(8)])(label)
 
 
+def keypoint(index, fixed):
+    library = pytest.importorskip("albumentations")
+    steps = library.Compose([library.NoOp()], keypoint_params=library.KeypointParams("xy", remove_invisible=not fixed))
+    return steps(image=np.zeros((8, 8, 3), "uint8"), keypoints=[[3, 9 if index == 5 else 3]])["image"]
+
+
+def read_late(index, fixed):
+    picture(0).save(saved := io.BytesIO(), "png")
+    with io.BytesIO(saved.getvalue()) as file:
+        image = Image.open(file).convert("RGB") if fixed else Image.open(file)
+    return np.array(image.resize((4, 4)))
+
+
 def masks(index, fixed):
     mask = Image.new("RGB" if index == 5 else "L", (8, 8))
     return np.array(mask.convert("L") if fixed else mask)
@@ -290,6 +303,14 @@ PROGRAMS = {
         lambda t: [t.Resize((8, 8)), t.ToTensor(), t.Normalize(0, 1)],
     ),
     "nothing left to crop": blank_label,
+    "a keypoint outside the image": keypoint,
+    "a file that is closed": read_late,
+    "no file for Image.open": lambda _, fixed: (Image.fromarray if fixed else Image.open)(np.zeros((2, 2), "u1")).size,
+    "channels that a step refuses": composed(
+        lambda t: [t.RandomRotation(9, fill=(0, 0, 0)), t.ToTensor()],
+        lambda t: [t.RandomRotation(9, fill=0), t.ToTensor()],
+        lambda _: Image.new("L", (8, 8)),
+    ),
     "colours where two axes are expected": sides,
     "a jitter's numbers": jittered,
     "an id for a position": by_id,

@@ -29,7 +29,16 @@ import torch
 _PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS, _MAP_FIXED = 1, 38, 0x10
 _LANDLOCK_CREATE, _LANDLOCK_RESTRICT = 444, 446
 _WRITES = 0x7FF2  # LANDLOCK_ACCESS_FS_WRITE_FILE, and all from REMOVE_DIR to TRUNCATE
-_CHANGES = ("os.remove", "os.rename", "os.truncate", "os.system", "shutil.", "subprocess.", "socket.connect")
+_CHANGES: tuple[str, ...] = (
+    "os.remove",
+    "os.rename",
+    "os.truncate",
+    "os.system",
+    "shutil.",
+    "subprocess.",
+    "socket.connect",
+)
+_CHANGES += ("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr", "os.kill")  # beyond Landlock
 _PAGE_READONLY, _FILE_TYPE_DISK = 2, 1
 _FUTEX = {"x86_64": "202", "aarch64": "98"}
 _TELL_OF_SLEEP = (b"State:", b"Threads:", b"voluntary_ctxt_switches:")

@@ -8,6 +8,7 @@ from ..introspect.checks import Check
 from ..introspect.file_faults import FileFault
 from ..introspect.folders import Place
 from ..introspect.frames import Frame
+from ..introspect.lookups import Absent
 from ..introspect.operands import Misfit
 from ..introspect.values import Value
 from ..report import Error, Sample
@@ -91,6 +92,7 @@ class Controls(NamedTuple):
     wrong_call: Misfit | None = None
     operands: Operands | None = None
     check: Check | None = None
+    absent: Absent | None = None  # from a file that was closed on the way out
     makers: tuple[tuple[str, Frame], ...] = ()  # the line that gave each variable of the failing expression its value
     provenance: Provenance | None = None
     parting: Parting | None = None

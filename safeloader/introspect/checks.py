@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
-from ..report.sanitize import clean
+from ..report.sanitize import clean, is_secret_name
 from .frames import MISSING, Secrets, live_frames, telling_frames
 from .operands import evaluated_harmlessly, is_a_setting, namespace_of, statements_around
 from .source import called_name
@@ -71,7 +71,10 @@ def check_behind(error: BaseException, secrets: Secrets, evaluate: Evaluate = ev
         value = value.item() if getattr(value, "shape", None) == () else value
         is_a_literal = not any(isinstance(it, ast.Name) for it in ast.walk(node))
         described = detail(secrets.hide(value[:20_000]) if type(value) is str else value, text)
-        return Side(text, described, is_a_literal, is_a_literal or is_a_setting(node, frames[-1][0]))
+        keys = None if is_secret_name(text) else described.keys and tuple(map(secrets.hide, described.keys))
+        return Side(
+            text, described._replace(keys=keys), is_a_literal, is_a_literal or is_a_setting(node, frames[-1][0])
+        )
 
     around = statements_around(*frames[-1])
     tests = _tests_that_raise(around, isinstance(error, AssertionError))
@@ -83,7 +86,7 @@ def check_behind(error: BaseException, secrets: Secrets, evaluate: Evaluate = ev
     is_turned = (left.is_a_literal, left.is_a_setting) > (
         right.is_a_literal,
         right.is_a_setting,
-    ) and "in" not in operator
+    ) and operator[0] in "<=>!"
     check = Check(left, operator, right, clean(place(frames[-1][0].f_code.co_filename, frames[-1][1])))
     return check.turned() if is_turned else check
 
@@ -128,6 +131,8 @@ def _deciding(node: ast.expr, value: bool, truth: Callable[[ast.expr], bool | No
             links = zip(itertools.pairwise([first, *others]), operations, strict=True)
             parts = [ast.fix_missing_locations(ast.Compare(a, [it], [b])) for (a, b), it in links]
             return next((_deciding(part, value, truth) for part in parts if truth(part) is False), None)
+        case ast.Call(ast.Name("isinstance"), [left, right]) if not value:
+            return left, "is a", ast.Constant(ast.unparse(right), lineno=1, col_offset=0)
         case ast.Call(_, [left, right]) if not value and _EQUAL.fullmatch(called_name(node)):
             return left, "==", right
         case ast.Call(ast.Attribute(inner), []) | ast.Call(_, [inner]) if called_name(node) == ("all", "any")[value]:

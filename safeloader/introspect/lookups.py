@@ -12,16 +12,16 @@ import importlib.machinery
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, Literal, NamedTuple
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, Literal, NamedTuple, cast
 
 from ..report.sanitize import clean
 from .containers import attributes_of, container_family, derives_from, items_of
 from .exceptions import message_of
 from .frames import MISSING, Frame, Secrets, live_frames, operands_in, source_line
-from .operands import Statement
+from .operands import Statement, evaluated, namespace_of, statements_around
 from .source import definition_of, evaluate, fillings_of, in_one_scope
 from .user_code import is_user_class, is_user_file, name_of_class, place
 from .values import describe, key_text
@@ -188,7 +188,7 @@ def _in_a_table(error: KeyError, secrets: Secrets, in_any_code: bool = False) ->
     ]
     if len(tables) != 1:
         return None if tables or in_any_code else _in_a_table(error, secrets, True)
-    (node, table), shown = tables[0], key_text(secrets.hide(key) if type(key) is str else key)
+    (node, table), shown = tables[0], secrets.hide(key_text(secrets.hide(key) if type(key) is str else key))
     keys = list(islice(dict.keys(table), _MOST_KEYS) if isinstance(table, dict) else items_of(table, 200))
     wanted = _bare(key)
     near = [other for other in keys if _bare(other) == wanted]
@@ -218,6 +218,27 @@ def _in_a_table(error: KeyError, secrets: Secrets, in_any_code: bool = False) ->
         is_shared=is_shared,
         is_a_literal=type(key) is str and f"[{key!r}]" in ast.unparse(statement.failed),
     )
+
+
+def in_a_store(error: BaseException, frame: FrameType, secrets: Secrets) -> Absent | None:
+    """One such as an HDF5 or npz file, whose error is a sentence about the key. Only a second run may ask it."""
+    around, names = statements_around(frame, frame.f_lineno) if type(error) is KeyError else [], namespace_of(frame)
+    for read in (it for statement in around[-1:] for it in ast.walk(statement) if isinstance(it, ast.Subscript)):
+        store, key = cast(Any, evaluated(read.value, names)), evaluated(read.slice, names)
+        is_a_store = isinstance(store, Mapping) and not isinstance(store, dict) and store is not os.environ
+        if is_a_store and type(key) is str and key not in store:
+            keys = list(islice(store.keys(), _MOST_KEYS))
+            near = next((it for it in keys if _bare(it) == _bare(key)), None)
+            return Absent(
+                "key",
+                key_text(secrets.hide(key)),
+                clean(ast.unparse(read.value), 60),
+                near=near and key_text(near),
+                present=tuple(secrets.hide(key_text(it)) for it in keys[:_MOST_SHOWN]),
+                total=len(keys),
+                is_shared=not isinstance(read.slice, ast.Constant),
+            )
+    return None
 
 
 def _bare(key: Any) -> object:

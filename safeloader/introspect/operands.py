@@ -32,7 +32,7 @@ _DEEPEST = 3
 _HAS_COLUMNS = hasattr(CodeType, "co_positions")
 _COMPREHENSIONS, _OWN_FRAME, _MOST_ITEMS = (ast.ListComp, ast.SetComp, ast.DictComp), ("comp>", "<genexpr>"), 600
 _PURE = re.compile(
-    r"index|int|float|str|len|ord|split|strip|lower|upper|join|decode|m(in|ax)|sum|abs|all|any|size|n?dim|numel|item|unique"
+    r"isinstance|index|int|float|str|len|ord|split|strip|lower|upper|join|decode|m(in|ax)|sum|abs|all|any|size|n?dim|numel|item|unique"
     r"|(array_)?equal|allclose|\w*[tT]ensor|(as)?array|from_numpy|(un)?squeeze|view|reshape|transpose|permute|stack|cat|items|to|cuda"
 )
 _SETTINGS = re.compile(r"self|cfg|conf\w*|args|opts?|options|h?params|hps?")
@@ -257,10 +257,12 @@ def evaluated_harmlessly(node: ast.expr, namespace: dict[str, object]) -> object
     def is_harmless(part: ast.AST) -> bool:
         if isinstance(part, ast.Name | ast.Attribute | ast.Subscript):
             reached, value = look_up(text := ast.unparse(part), namespace)
-            is_plain = type(value) in _PLAIN or (type(value).__module__.startswith("PIL.") and reached != text)
-            if reached == text or not is_plain or type(value) in (dict, list, tuple):
-                return reached == text and (is_plain or isinstance(value, np.generic))
-            return isinstance(part, ast.Attribute) or all(map(is_harmless, ast.iter_child_nodes(part)))
+            if type(value).__module__.startswith("PIL."):
+                return text in (
+                    f"{reached}.{name}" for name in ("mode", "size", "width", "height", "size[0]", "size[1]")
+                )
+            if reached == text or type(value) not in _PLAIN or type(value) in (dict, list, tuple):
+                return reached == text and (type(value) in _PLAIN or isinstance(value, np.generic))
         if isinstance(part, ast.Call):
             if (owner := getattr(part.func, "value", None)) is None:
                 is_known = called_name(part) not in namespace  # so it is built in

@@ -118,7 +118,7 @@ def detail(value: Any, name: str = "") -> Value:
 
 def _with_its_items(whole: Value, items: list[Value]) -> Value:
     sizes = {it.shape or it.length for it in items if it.family in (*ARRAYS, "sequence")}
-    outlines = tuple(dict.fromkeys(it.outline for it in items))[:3]
+    outlines = tuple(dict.fromkeys(it.outline for it in items))[:4]
     return whole._replace(items=outlines, quirk=UNLIKE_ITEMS if len(sizes) > 1 else None)
 
 

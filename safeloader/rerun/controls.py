@@ -194,7 +194,7 @@ class Experiments:
     def _with_provenance(self, found: Controls, first: BaseException, run: _Watched) -> Controls:
         with contextlib.suppress(Exception), contextlib.closing(LineLog(Secrets.of(first))) as log:
             if self._has_time():  # bound to a name here, the error would keep its files open in a cycle
-                return found._replace(provenance=self._behind(run(log.noting()), log, found))
+                return found._replace(provenance=self._behind(run(log.noting()), log, found), absent=log.absent)
         return found
 
     def _behind(self, error: BaseException | None, log: LineLog, found: Controls) -> Provenance | None:

@@ -27,12 +27,13 @@ from ..introspect.file_faults import fault_among, fault_of_a_missing
 from ..introspect.files import path_in
 from ..introspect.folders import look_at
 from ..introspect.frames import MISSING, Frame, Secrets, function_name, instance_in, look_up, operands_in
+from ..introspect.lookups import Absent, in_a_store
 from ..introspect.operands import TRANSFORM_METHODS, evaluated, statements_around
 from ..introspect.origins import variables_of
 from ..introspect.source import called_name, definition_of, evaluate, fillings_of, in_one_scope, searches_in
 from ..introspect.user_code import is_user_file, place
 from ..introspect.values import ARRAYS, Value, describe, detail
-from ..report.sanitize import clean
+from ..report.sanitize import clean, is_secret_name
 from . import sandbox
 
 _MOST_EVENTS, _MOST_KEPT, _LONGEST_WALK = 20_000, 600, 24
@@ -84,6 +85,7 @@ class LineLog:
         self._results: dict[FrameType, object] = {}
         self._errors: list[tuple[FrameType, BaseException]] = []
         self._is_whole = True
+        self.absent: Absent | None = None  # for the latest error, while its `with` blocks were open
 
     def noting(self) -> contextlib.AbstractContextManager[None]:
         return sandbox.tracing_values(self.on_event)
@@ -110,6 +112,10 @@ class LineLog:
         elif event == "return":
             self._results[frame] = value
         elif event == "exception" and not isinstance(value[1], StopIteration | GeneratorExit):
+            if not (self._errors and self._errors[-1][1] is value[1]):
+                self.absent = None
+                with contextlib.suppress(Exception):
+                    self.absent = in_a_store(value[1], frame, self._secrets)
             self._errors.append((frame, value[1]))
         return True
 
@@ -368,8 +374,11 @@ class LineLog:
 
     @staticmethod
     def _with_the_file(found: Provenance, test: ast.expr, names: dict[str, object]) -> Provenance:
-        """That a filter asks for, and that is not there."""
-        for call in (it for it in ast.walk(test) if isinstance(it, ast.Call) and _EXISTS.fullmatch(called_name(it))):
+        """That a filter asks for, and that is not there. Any other part of its test might be what decides."""
+        inner = getattr(test, "operand", test)
+        parts = [getattr(it, "operand", it) for it in getattr(inner, "values", [inner])]
+        calls = [it for it in parts if isinstance(it, ast.Call) and _EXISTS.fullmatch(called_name(it))]
+        for call in calls if calls == parts else ():
             asked = evaluated(call.args[0] if call.args else getattr(call.func, "value", call), names)
             if (path := path_in(asked)) and not os.path.exists(path):
                 return found._replace(file=fault_of_a_missing(path))
@@ -412,7 +421,11 @@ class LineLog:
             return found._replace(kind="search", places=(look_at(searches[0]),))
         cuts = [it for it in ast.walk(node) if isinstance(it, ast.Subscript) and is_nothing(evaluated(it, at.names))]
         if cuts and (table := detail(evaluated(cuts[-1].value, at.names))).type == "DataFrame" and table.length:
-            columns = (evaluated(it.left, at.names) for it in ast.walk(cuts[-1].slice) if isinstance(it, ast.Compare))
+            columns = (
+                evaluated(it.left, at.names)
+                for it in ast.walk(cuts[-1].slice)
+                if isinstance(it, ast.Compare) and not is_secret_name(ast.unparse(it.left).rstrip("]'"))
+            )
             values = [it for column in itertools.islice(columns, 1) for it in cast(Any, column).unique()[:4]]
             return found._replace(kind="filter", examples=tuple(self._secrets.hide(describe(it).text) for it in values))
         whole = describe(evaluated(cuts[-1].value, at.names)) if cuts else None

@@ -13,9 +13,11 @@ import copy
 import functools
 import itertools
 import operator
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, KeysView, Sequence, ValuesView
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -33,6 +35,9 @@ from ..report.sanitize import clean
 _MOST_OPERANDS, _MOST_FIELDS, _MOST_SWAPPED = 6, 8, 6
 # A label or an id may pass so, and be spoilt; and what is no longer a tensor may pass by being left unjoined.
 _NOT_FOR_A_BATCH = (
+    "[int(it) for it in {}]",
+    "Path({})",
+    "{}.encode()",
     "int({})",
     "[float(it) for it in {}]",
     "str({})",
@@ -47,7 +52,9 @@ _REFUSES_A_KEY = re.compile(r"unexpected|unknown|not in available|not (supported
 _PAST_THE_END = re.compile(r"out ?(of|side)|frame index|index=|no more", re.I)
 _IN_PLACE = {"_Add": operator.iadd, "_Sub": operator.isub, "_Mult": operator.imul, "_Div": operator.itruediv}
 _STATEMENTS = {**_IN_PLACE, "_index": np.s_, "_set": lambda table, key, value: operator.setitem(table, key(), value)}
-_WRITES = re.compile(r"save|dump|write|cache|put\b|remove|to_(csv|pickle|json)")
+_WRITES = re.compile(
+    r"save|dump|write|cache|put\b|remove|link|rename|replace|(mk|rm)dir|touch|chmod|to_(csv|pickle|json)"
+)
 
 
 class _Conversion(NamedTuple):
@@ -56,7 +63,7 @@ class _Conversion(NamedTuple):
     moves_axes: bool = False
 
     def __call__(self, value: object) -> Any:
-        names = {"np": np, "torch": torch, "Image": sys.modules.get("PIL.Image"), "value": value}
+        names = {"np": np, "torch": torch, "Path": Path, "Image": sys.modules.get("PIL.Image"), "value": value}
         return eval(self.code.format("value"), names) if self.fits(value) else MISSING
 
 
@@ -86,11 +93,14 @@ _CONVERSIONS = (
     ),
     _Conversion("float({})", lambda it: type(it) is str),
     _Conversion("str({})", lambda it: describe(it).family == "path" or isinstance(it, int | np.integer)),
+    _Conversion("Path({})", lambda it: type(it) is str and os.path.exists(it)),
+    _Conversion("{}.encode()", lambda it: type(it) is str),
     _Conversion("{}.decode()", lambda it: isinstance(it, bytes)),
     _Conversion("[it.decode() for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is bytes),
+    _Conversion("[int(it) for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is str),
     _Conversion("[float(it) for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is str),
     _Conversion("{}.item()", lambda it: isinstance(it, np.generic) or describe(it).shape in ((), (1,))),
-    _Conversion("list({})", lambda it: isinstance(it, KeysView | ValuesView | set | range | tuple)),
+    _Conversion("list({})", lambda it: isinstance(it, KeysView | ValuesView | set | range | tuple | map | zip)),
     _Conversion("np.ascontiguousarray({})", lambda it: _array(it) and not it.flags.c_contiguous),
     _Conversion("{}.astype(np.uint8)", lambda it: _is("array", "[bif]")(it) and _holds_whole_numbers(it, 0, 255)),
     _Conversion("{}.astype(np.int64)", lambda it: _array(it) and _holds_whole_numbers(it)),
@@ -131,7 +141,7 @@ def _parts_of(values: Sequence[object]) -> Iterator[_Conversion]:
     for value in (it for it in values if type(it) in (dict, tuple, list) and len(cast(Any, it)) <= _MOST_SWAPPED):
         for key, part in items_of(value).items():
             is_plain = type(key) is int or (type(key) is str and key.isidentifier())
-            if is_plain and (describe(part).family in (*ARRAYS, "mapping") or len(cast(Any, value)) == 1):
+            if is_plain and (describe(part).shape or describe(part).family == "mapping" or len(cast(Any, value)) == 1):
                 yield _Conversion(f"{{}}[{key!r}]", functools.partial(operator.is_, value), True)
 
 
@@ -186,9 +196,8 @@ def of_an_expression(
         for conversion in (*_CONVERSIONS, *_FOR_A_BATCH * is_of_a_batch, *(_parts_of(values) if takes_parts else ())):
             if is_of_a_batch and conversion.code in _NOT_IN_A_STEP:
                 continue
-            converted = {n: it for n, value in enumerate(values) if (it := _tried(conversion, value)) is not MISSING}
-            if conversion.moves_axes and not isinstance(statement.failed, ast.expr):
-                converted.pop(0, None)  # what is assigned to keeps its shape
+            suited = (n for n in range(len(values)) if _suits(conversion, values, n, error, statement.failed))
+            converted = {n: it for n in suited if (it := _tried(conversion, values[n])) is not MISSING}
             converted = {n: it for n, it in converted.items() if _is_like(it, healthy, texts[n], conversion)}
             # Sizes come in pairs, and both may be floats.
             for chosen in [{n: it} for n, it in converted.items()] + [converted] * (len(converted) > 1):
@@ -219,6 +228,19 @@ def of_an_expression(
                 return Repair((clean(texts[n], 60),), describe(value), "{} - 1", "one less")
         return _chosen(repairs())
     return None
+
+
+def _suits(conversion: _Conversion, values: list[object], number: int, error: BaseException, failed: ast.AST) -> bool:
+    """False where it could pass, and spoil the result."""
+    is_a_cast = conversion.code.startswith(("{}.astype", "{}.long", "{}.float"))
+    if conversion.code == "{}.encode()":
+        return "bytes" in message_of(error)  # bytes pass for a list of numbers
+    if is_a_cast and describe(values[number]).dtype == "bool" and isinstance(error, IndexError):
+        return False  # a mask would become positions
+    if isinstance(failed, ast.expr):
+        return True
+    # What is assigned to keeps its shape and its kind, and one of integers would round what it is given.
+    return (conversion.moves_axes or "int" not in str(describe(values[0]).dtype)) if number else is_a_cast
 
 
 def _as_an_expression(node: ast.AST) -> ast.AST:

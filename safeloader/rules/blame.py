@@ -61,7 +61,12 @@ def _call(failure: Failure, case: Case, controls: Controls) -> Blame | None:
         return None
     advice = "make the call and the function's parameters agree"
     if not wrong.is_callable:
-        advice = "pass a function or a transform there; several transforms go inside Compose([...])"
+        advice = "leave out the call, or write [] if an item is meant; see also that no variable hides a function"
+        if re.search(r"transf|aug|tfm|load|fn|func|process|step|^`[tf]`|list of|None$", wrong.says, re.I):
+            advice = "pass a function or a transform there; several transforms go inside Compose([...])"
+            advice += ". Or skip the call while it is None" * wrong.says.endswith("None")
+    elif wrong.says.startswith(("Path.replace", "PurePath.replace")):
+        advice = "a Path's replace renames the file; to change the text, call str() on it first"
     elif wrong.by_keyword:
         advice = f"pass these by keyword: {', '.join(f'{name}=' for name in wrong.by_keyword)}"
     elif wrong.unknown:

@@ -8,16 +8,24 @@ from __future__ import annotations
 import re
 
 from ..introspect.checks import Check, Side
-from .verdict import listed
+from .verdict import in_words, listed
 
 _OF_AXES = re.compile(r"\.ndim$|\.(n?dim|ndimension)\(\)$|^len\(.*\.(shape|size\(\))\)$")
 _OF_A_SIZE = re.compile(r"len\b|shape|size|width|height|frames|duration|length|(^|[._])[hw]\d?$", re.I)
-_OF_A_RATE = re.compile(r"(^|[._])(sr|fs)$|rate", re.I)
+_OF_A_RATE = re.compile(r"(^|[._])(sr|fs|(sample|frame)?rate)\b", re.I)
+_OF_A_LABEL = re.compile(r"label|class|cls|target|token|(^|[._])(ids?|idx|index|ind|y)\b", re.I)
+_OF_NO_DATA = re.compile(r"tries|attempt|retry|timeout|status|returncode|version", re.I)
 
 
 def clash_of(check: Check, is_one: bool) -> tuple[str, str] | None:
     """What was seen, and what to do. `is_one` is False when many samples fail alike."""
     left, operator, right, place = check
+    if operator == "is a":
+        says = f"the check at {place} needs `{left.text}` to be of the type {right.text.strip(chr(39))}"
+        return (
+            f"{says}, where it is {in_words(left.value)}",
+            "convert it first, or change the step or the data that gives it",
+        )
     if (cures := _cures(check)) is None:
         return None
     has = " and ".join(f"`{it.text}` is {_shown(it)}" for it in (left, right) if not it.is_a_literal)
@@ -31,6 +39,10 @@ def _shown(side: Side) -> str:
 
 def _cures(check: Check) -> list[str] | None:
     left, operator, right, _ = check
+    if _OF_NO_DATA.search(left.text):
+        return None
+    if _OF_A_LABEL.search(left.text) and not _OF_A_SIZE.search(left.text) and operator[0] in "<>":
+        return ["map the values into that range, as when they start at 1 or hold 255", "allow for more of them"]
     if _OF_A_SIZE.search(right.text) and not (right.is_a_setting or _OF_A_SIZE.search(left.text) or "in" in operator):
         left, operator, right, _ = check.turned()
     if operator in ("!=", "not in") or "none" in (left.value.family, right.value.family) or left.is_a_literal:
@@ -42,6 +54,8 @@ def _cures(check: Check) -> list[str] | None:
     wanted = right.value.text
     if operator == "in":
         return ["correct it in the data, or map it to one of those", *setting]
+    if left.text.endswith(".mode") and left.value.text.strip("'")[0] in "PIF":  # converting those changes the values
+        return ["for a mask, take its numbers with np.array() and save those in that mode", "let the check accept it"]
     if left.text.endswith(".mode") and right.is_a_setting:
         return [f"call .convert({wanted}) on the image after opening it", "save the files in that mode"]
     if left.text.endswith(".dtype"):

@@ -5,19 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 
-from ..core.contrast import broken_relation, difference, is_out_of_range
+from ..core.contrast import difference, is_out_of_range
 from ..core.controls import Controls, Provenance
 from ..core.failure import Case, Failure, Replay, Signs
 from ..core.mismatch import Repair
 from ..core.position import Stage
 from ..introspect.frames import Frame
-from ..introspect.values import Value, describe, show_range, spanning
-from ..report import Code, Finding
-from . import files, lookups, operands, provenance
+from ..introspect.values import describe
+from . import differences, files, lookups, operands, provenance
 from .traps import Facts, trap_in
 from .verdict import Lead, in_words, listed, values_read
 
-_MOST_DIFFERENCES = 2
 _ENOUGH_HEALTHY = 3
 
 
@@ -47,14 +45,15 @@ def facts_of(failure: Failure, case: Case, again: Replay) -> Facts:
 def lead_in(facts: Facts, case: Case, controls: Controls, is_one: bool) -> Lead | None:
     """Where no trap is known."""
     failure = facts.failure
+    absent = failure.absent or controls.absent
     found, leads = controls.provenance, list[Lead | None]()
     if found and (found.swallowed or explains(found, facts, controls)):
         leads.append(provenance.lead_on(found, is_one))
-    if failure.absent:
+    if absent:
         own = [str(sample.inner_index) for sample in failure.samples.values()] or case.listing(failure.raised or [0])
-        leads.append(lookups.lead_on(failure.absent, is_one, own[0]))
+        leads.append(lookups.lead_on(absent, is_one, own[0]))
     if controls.repair:
-        leads.insert(len(leads) - bool(failure.absent and failure.absent.kind != "module"), lead_on(controls.repair))
+        leads.insert(len(leads) - bool(absent and absent.kind != "module"), lead_on(controls.repair))
     if (test := controls.detour) is not None and not (facts.differing and operands.advice_on(facts, controls, is_one)):
         says = f"the error comes from a branch that the test at {test.place} chooses, and that no healthy sample takes"
         cure = "fix the code in that branch" + ", or leave out samples that meet the test" * is_one
@@ -103,45 +102,9 @@ def lead_on(repair: Repair) -> Lead:
 def makers_quoted_in(controls: Controls, text: str | None) -> list[Frame]:
     """Of the variables that the text quotes."""
     quoted = set(re.findall(r"(?:self\.)?\w+", " ".join(re.findall(r"`([^`]*)`", text or ""))))
-    return list({line.place: line for name, line in controls.makers if name in quoted}.values())[:_MOST_DIFFERENCES]
-
-
-def differences(facts: Facts, controls: Controls) -> list[Finding]:
-    """An expression that differs only because a part of it does says nothing more."""
-    names = [name for name, _, _ in facts.differing if name]
-    lines = []
-    for name, odd, _ in facts.differing:
-        if name and not any(
-            other != name and re.search(rf"(?<![\w.]){re.escape(other)}(?!\w)", name) for other in names
-        ):
-            usual = [operands[name] for operands in controls.healthy_operands if name in operands]
-            lines.append(f"`{name}` {_beside(odd, usual)}")
-    if not lines and controls.operands and (relation := broken_relation(controls.operands, controls.healthy_operands)):
-        lines.append(
-            str(
-                relation._replace(
-                    first=f"`{relation.first}`", second=f"`{relation.second}`", healthy=len(controls.passed)
-                )
-            )
-        )
-    return [Finding(Code.DIFFERS, "note", line) for line in lines[:_MOST_DIFFERENCES]]
-
-
-def _beside(odd: Value, usual: list[Value]) -> str:
-    if difference(odd, usual) == "keys" and odd.keys is not None and usual[0].keys is not None:
-        lacks, extra = (
-            sorted(set(one) - set(two)) for one, two in ((usual[0].keys, odd.keys), (odd.keys, usual[0].keys))
-        )
-        return (
-            f"lacks {listed(lacks)}, which healthy samples have"
-            if lacks
-            else f"has {listed(extra)}, which healthy samples lack"
-        )
-    if odd.extent and difference(odd, usual) in (None, "size") and is_out_of_range(odd, usual):
-        others = spanning([value.extent for value in usual if value.extent])
-        return f"holds {show_range(odd.extent)}; in healthy samples: {show_range(others)}"
-    texts = list(dict.fromkeys(value.text for value in usual))
-    return f"is {odd.text}; in healthy samples: {', '.join(texts[:2] + ['...'] * (len(texts) > 2))}"
+    return list({line.place: line for name, line in controls.makers if name in quoted}.values())[
+        : differences.MOST_SHOWN
+    ]
 
 
 def in_collate_fn(failure: Failure, case: Case, again: Replay, is_one: bool) -> Lead | None:

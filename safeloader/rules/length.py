@@ -76,6 +76,8 @@ def _unusable(length: Length) -> tuple[str, str | None]:
     advice = "define __len__, with two underscores on each side, to return the number of samples"
     if length.classes[-1] in ("type", "ABCMeta", "function", "method", "module"):
         advice = "the loader is given a class, a function or a module; call it, and pass the dataset that it makes"
+    elif length.classes[-1] == "NoneType":
+        advice = "the loader is given None; see whether the function that makes the dataset returns it, on every path"
     elif length.classes[-1] in ("zip", "map", "filter", "generator"):
         advice = "the loader is given an iterator; make a list of it, or yield from it in an IterableDataset"
     elif length.is_a_stream:

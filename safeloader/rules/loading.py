@@ -10,7 +10,7 @@ from ..core.position import Stage
 from ..report import Code, Finding, words
 from ..report.indices import show_indices
 from ..report.sanitize import clean
-from . import leads, operands
+from . import differences, leads, operands
 from .blame import Blame, blame
 from .files import advice_on
 from .traps import Facts, trap_in
@@ -63,10 +63,11 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
             cure += f". To train past it, {_past_a_generator(failure, case)}" * (
                 stands_out and failure.is_generator_dead
             )
-        cure = cure or (_unreadable(failure, controls) if other is None else None)
+        if other is None and not cure:
+            cure = _unreadable(failure, controls) or differences.advice_on(facts, controls)
     notes = [
         *_root(failure),
-        *leads.differences(facts, controls),
+        *differences.findings(facts, controls),
         *_contents(failure),
         *_fate_of_the_stream(failure, case),
     ]

@@ -73,6 +73,7 @@ _WHAT_A_LIBRARY_PADS = {
     "must agree. Put the axis that varies there, name it in your Data class's __cat_dim__, or pad the field",
 }
 _LOADERS_OF_TYPES = {
+    "Dataset": "if this is h5py's, read it with [()] or a slice; if it is a whole dataset, use ConcatDataset",
     r"\w*(Dataset|Subset|Folder)": "this sample is itself a dataset. Join a list of datasets with ConcatDataset; if "
     "__getitem__ builds it, return its item instead",
     "Series|DataFrame": "return its .to_numpy(), of the columns that hold numbers",

@@ -37,16 +37,24 @@ def too_few_axes(facts: Facts, is_one: bool) -> str | None:
     if not (says and arrays):
         return None
     name, value = arrays[0]
+    for mask, held in (
+        it for it in arrays[1:] if it[1].dtype == "bool" and len(it[1].shape or ()) > len(value.shape or ())
+    ):
+        cure = "if it comes from an image that was read in colour, read that as grey, or compare with .all(-1)"
+        return f"`{mask}` is {held.text}, and has more axes than `{name}`, which is {value.text}; {cure}"
     if says[0].startswith(("tuple", "not enough")) and not re.search(
         rf"{re.escape(name)}\.(shape|size\(\))", facts.source
     ):
         return None
-    order = re.search(r"(?:transpose|permute)\(\W*((?:-?\d\W*)+)\)", facts.source)
-    if says[0].startswith(("axes", "input")) and not (order and len(_numbers(order[1])) > len(value.shape or ())):
-        return (
-            f"`{name}` is {value.text}, and this line orders another number of axes; drop a spare one, or name them all"
-        )
+    if says[0].startswith(("axes", "input")):
+        order = re.search(r"(?:transpose|permute)\((?:[^\W\d][\w.]*,)?\W*((?:-?\d\W*)+)\)", facts.source)
+        if order is None:
+            return None
+        if len(_numbers(order[1])) < len(value.shape or ()):
+            return f"`{name}` is {value.text}, and this line orders fewer axes; drop a spare one, or name them all"
     cure = "see where it loses one, as by squeeze() or a sum, and keep that axis there"
+    if len(value.shape or ()) == 1 and re.search(r"wav|audio|sig|sound", name, re.I):
+        cure = f"if it is a mono recording, handle that too, or read it with always_2d=True; if not, {cure}"
     if len(value.shape or ()) == 2 + (facts.failure.stage is Stage.STEP):
         cure = (
             'if it is a grey image, read it in colour (.convert("RGB")) or add an axis for its channel; if not, ' + cure
@@ -80,7 +88,7 @@ def wrong_reshape(facts: Facts, is_one: bool) -> str | None:
     needs, says = abs(math.prod(asked)), f"{f'`{name}`' if name else 'the array'} has {has:,} values"
     if not (has and needs):
         return None
-    if re.search(r"(reshape|view)\(.*-1", facts.source) or -1 in asked or "newaxis" in told[0]:
+    if re.search(r"(reshape|view)\((.*[(,\[])? *-1 *[,)\]]", facts.source) or -1 in asked or "newaxis" in told[0]:
         cure = "give the code the number of columns that the data has, or convert the data"
         cure = "a row has values too few or too many, or the file is cut short; correct it" if is_one else cure
         return f"{says}, which do not make whole rows of {needs:,}; {cure}" + ", or leave it out" * is_one

@@ -14,7 +14,8 @@ _SPLIT = re.compile(r"""([\w.]+(?:\[[^][]+\])*)(?:\.\w*strip\([^()]*\))?\.split\
 def no_number(facts: Facts, is_one: bool) -> str | None:
     told = re.search(r"(int\(\) with base \d+|string to float): (?:np\.str_\()?b?'(.*)'", facts.message)
     if told is None:
-        return None
+        row = re.search(r"convert string '[-\d.e]+([,;|]).*' to \w+ at row", facts.message)
+        return row and f"the file's values are separated by '{row[1]}'; pass delimiter='{row[1]}', or convert the files"
     text = f"'{told[2]}'"
     name = facts.named(lambda value: value.text == text)
     says = f"{f'`{name}`' if name else 'the text'} is {text if name else 'not a number'}"

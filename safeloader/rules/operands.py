@@ -34,7 +34,16 @@ def advice_on(facts: Facts, controls: Controls, is_one: bool) -> str | None:
     )
     alone = (
         rule(facts, is_one)
-        for rule in (*of_text, *of_sizes, _zero_or_nan, _no_such_class, _not_in_a_list, _no_such_column, _unpacked)
+        for rule in (
+            *of_text,
+            *of_sizes,
+            _zero_or_nan,
+            _none_inside,
+            _no_such_class,
+            _not_in_a_list,
+            _no_such_column,
+            _unpacked,
+        )
     )
     return text.wrong_split(facts, is_one) or next(filter(None, itertools.chain(with_controls, alone)), None)
 
@@ -120,6 +129,13 @@ def _zero_or_nan(facts: Facts, is_one: bool) -> str | None:
     if re.search(r"\bnan\b", facts.message, re.I) and (name := facts.named(lambda it: it.quirk == "NaN")):
         cure = "fill in such values, or keep the divisor from being 0"
         return f"`{name}` has NaN, as an empty cell of a table and 0 / 0 give; {cure}{or_leave_it}"
+    return None
+
+
+def _none_inside(facts: Facts, is_one: bool) -> str | None:
+    if "NoneType" in facts.message and (name := facts.named(lambda value: "None" in value.items)):
+        cure = "give such items a value where it is made, as with a default for .get()"
+        return f"`{name}` holds a None; {cure}" + ", or leave such samples out" * is_one
     return None
 
 

@@ -218,7 +218,8 @@ class Evidence:
         if about is About.SHAPE and not held.number:  # later, what differs from the earlier batches says more
             yield from limits.wrong_shapes(self._arguments, readings, held)
         if is_unknown or about is About.SHAPE:
-            yield from suspects.short_batch(held, self.job, message, about is About.SHAPE)
+            is_checked = (check := self._failure.check) is not None and check.left.value.text == str(held.size)
+            yield from suspects.short_batch(held, self.job, message, about is About.SHAPE or is_checked)
 
     def report(self, again: Answer, studied: Controls | None = None) -> Report:
         """`studied` is for a report that would have no help without it."""

@@ -404,7 +404,11 @@ TRAPS = {
         lambda facts: (
             (shrunk := facts.failure.shrunk)
             and shrunk.outline.startswith("dict of")
-            and (facts.made_by(r"zip\(\*[^()]+\)") or "".join(re.findall(r"zip\(\*[^()]+\)", facts.source)))
+            and re.search(r"\bstr\b|unpack", facts.message)
+            and (
+                facts.made_by(r"zip\(\*\w+(?:, strict=\w+)?\)")
+                or "".join(re.findall(r"zip\(\*\w+(?:, strict=\w+)?\)", facts.source))
+            )
         ),
         "the samples are dicts, so `{}` gives their keys; take each field by its name, or return tuples",
     ),
@@ -465,6 +469,11 @@ TRAPS = {
         lambda facts: _checks_boxes(facts) and facts.is_common,
         "so many boxes lie outside the image that they cannot be in its coordinates; check BboxParams' format=, and "
         "if the image is resized first, scale the boxes too or let albumentations' Resize do both",
+    ),
+    "a keypoint outside the image": Trap(
+        lambda facts: "".join(facts.failure.calls[-1:]).startswith("albumentations.check_keypoint"),
+        "a keypoint lies outside the image; correct or clip it, or pass remove_invisible=False to KeypointParams. "
+        "If it looks right in your data, check format= and the image's size instead",
     ),
     "a box outside the image": Trap(
         _checks_boxes,
@@ -530,6 +539,31 @@ TRAPS = {
     "a mean for other channels": Trap(
         _normalizes_other_channels,
         "{}; give it a mean and a std for each channel, or convert the image after opening. A mask needs no Normalize",
+    ),
+    "channels that a step refuses": Trap(
+        lambda facts: (
+            (step := facts.failure.step)
+            and "channel" in facts.message
+            and channels_of(step.given) not in (None, 3)
+            and f"{step.name} is given {step.given.text}"
+        ),
+        "{}, and is not set for those channels; leave it out for such data, set it for them, or convert to RGB",
+    ),
+    "a file that is closed": Trap(
+        lambda facts: re.search(
+            r"closed file|identifier is not of|invalid (\w+ )?identifier|not a (dataset|loc)", facts.message, re.I
+        ),
+        "this reads from a file that is closed by now. Read all of it inside the `with` block (.load() or .convert() "
+        "for a PIL image, [()] for h5py), or open the file where it is read",
+        is_the_codes=True,
+    ),
+    "no file for Image.open": Trap(
+        lambda facts: (
+            "PIL.open" in facts.failure.calls[-1:]
+            and "".join(re.findall(r"'([\w.]+)' object has no attribute '(?:read|seek)'", facts.message))
+        ),
+        "Image.open takes a path or an open file, and is given a {}; pass just the path. An array needs "
+        "Image.fromarray, an image nothing, and NaN is an empty cell of a table",
     ),
     "stereo": Trap(
         lambda facts: facts.any_pair(_is_stereo),
@@ -636,9 +670,8 @@ TRAPS = {
         "the file holds Python objects, which newer versions do not load by default; if you trust it, pass {}",
     ),
     "a name that is not defined": Trap(
-        lambda facts: (
-            re.match(r"(?:global )?name '(\w+)' is not defined", facts.failure.error.message)
-            and facts.failure.error.message.split("'")[1]
+        lambda facts: next(
+            (it for it in re.findall(r"^name '(\w+)' is not defined", facts.message) if it in facts.source), None
         ),
         "nothing named `{}` is defined there; import or define it, or correct the name (self. may be missing)",
         is_the_codes=True,

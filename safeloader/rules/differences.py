@@ -1,0 +1,91 @@
+"""How a failing expression's operands differ from those of healthy samples, and what would make them alike.
+
+A difference is no proof of the cause, so its cure comes last, and only as a condition.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+
+from ..core.contrast import broken_relation, difference, is_out_of_range
+from ..core.controls import Controls
+from ..introspect.values import Value, show_range, spanning
+from ..report import Code, Finding
+from .traps import Facts
+from .verdict import listed
+
+MOST_SHOWN = 2
+
+
+def _named(facts: Facts, controls: Controls) -> list[tuple[str, Value, list[Value]]]:
+    """An expression that differs only because a part of it does says nothing more."""
+    names = [name for name, _, _ in facts.differing if name]
+    return [
+        (name, odd, [operands[name] for operands in controls.healthy_operands if name in operands])
+        for name, odd, _ in facts.differing
+        if name and not any(it != name and re.search(rf"(?<![\w.]){re.escape(it)}(?!\w)", name) for it in names)
+    ]
+
+
+def _relation(controls: Controls) -> str | None:
+    if (found := broken_relation(controls.operands or {}, controls.healthy_operands)) is None:
+        return None
+    return str(found._replace(first=f"`{found.first}`", second=f"`{found.second}`", healthy=len(controls.passed)))
+
+
+def findings(facts: Facts, controls: Controls) -> list[Finding]:
+    lines = [f"`{name}` {_beside(odd, usual)}" for name, odd, usual in _named(facts, controls)]
+    return [Finding(Code.DIFFERS, "note", line) for line in lines[:MOST_SHOWN] or filter(None, [_relation(controls)])]
+
+
+def advice_on(facts: Facts, controls: Controls) -> str | None:
+    cures = (_cure(f"`{name}`", odd, usual) for name, odd, usual in _named(facts, controls))
+    if (cure := next(filter(None, cures), None)) is None and (outputs := controls.step_outputs):
+        cure = (
+            _cure(f"what {facts.first_difference} gives", outputs[0], [outputs[1]]) if facts.first_difference else None
+        )
+    if cure is None and _relation(controls):
+        cure = (
+            "two sizes differ that are equal in healthy samples; if that is why, correct the sample so that they agree"
+        )
+    return cure and f'{cure}. Or leave such samples out; on_error="skip" trains past them'
+
+
+def _cure(name: str, odd: Value, usual: list[Value]) -> str | None:
+    def size(value: Value) -> int:
+        return math.prod(value.shape) if value.shape else value.length or 0
+
+    match difference(odd, usual):
+        case "type" | "dtype":
+            return f"{name} is of another type than in healthy samples; if that is why, convert it as theirs are"
+        case "rank":
+            return f"{name} has other axes than in healthy samples; if that is why, give it theirs where it is read"
+        case "quirk" if odd.quirk in ("NaN", "infinity"):
+            return f"{name} has {odd.quirk}, unlike in healthy samples; if that is why, fill in those values"
+        case "sign" if odd.text in ("0", "0.0"):
+            return f"{name} is 0, unlike in healthy samples; if it is rounded down from a tiny size, keep it at least 1"
+        case _ if is_out_of_range(odd, usual):
+            return f"{name} is outside the range of healthy samples; if that is why, map or clip it to that range"
+        case "size" if size(odd) < min(map(size, usual)):
+            return f"{name} is smaller than in healthy samples; if this line needs that much, pad or enlarge it first"
+        case "size" if size(odd) > max(map(size, usual)):
+            return f"{name} is larger than in healthy samples; if that is why, cut or shrink it first"
+    return None
+
+
+def _beside(odd: Value, usual: list[Value]) -> str:
+    if difference(odd, usual) == "keys" and odd.keys is not None and usual[0].keys is not None:
+        lacks, extra = (
+            sorted(set(one) - set(two)) for one, two in ((usual[0].keys, odd.keys), (odd.keys, usual[0].keys))
+        )
+        return (
+            f"lacks {listed(lacks)}, which healthy samples have"
+            if lacks
+            else f"has {listed(extra)}, which healthy samples lack"
+        )
+    if odd.extent and difference(odd, usual) in (None, "size") and is_out_of_range(odd, usual):
+        others = spanning([value.extent for value in usual if value.extent])
+        return f"holds {show_range(odd.extent)}; in healthy samples: {show_range(others)}"
+    texts = list(dict.fromkeys(value.text for value in usual))
+    return f"is {odd.text}; in healthy samples: {', '.join(texts[:2] + ['...'] * (len(texts) > 2))}"
