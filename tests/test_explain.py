@@ -594,3 +594,11 @@ def test_a_loop_that_unpacks_more_than_the_batch_has():
         for _, _, _ in loader:
             pass
     assert "the batch has 2 items" in report_of(caught.value).summary
+
+
+def test_a_column_of_ids_in_a_table_of_floats():
+    rows = torch.rand(64, 3)
+    rows[:, 1] = torch.arange(64) % 4
+    rows[34, 1] = 4
+    report = stepped(rows, lambda batch: nn.Embedding(4, 2)(batch[:, 1].long()))
+    assert suspects(report) == [("batch[:, 1]", (34,))] and "63 of the 64" in str(report)

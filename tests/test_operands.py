@@ -446,3 +446,26 @@ def test_secrets_stay_hidden_in_keys():
         return table["bob", password]
 
     assert "hunter2abc" not in told(lambda _: allowed("bob"))[1] and password not in told(entry)[1]
+
+
+def test_a_list_that_is_shorter_than_its_twin():
+    def tagged(index):
+        words, tags = ["a"] * (4 + (index == 5)), [0] * 4
+        return tags[len(words) - 1]
+
+    assert "and `words` has 5, where the two are equally long" in told(tagged)[1]
+
+
+def test_a_field_that_is_empty_in_every_sample():
+    def collate(samples):
+        return [{name: 1 / len(value) for name, value in it.items()} for it in samples]
+
+    assert "is empty; see why" in told(lambda _: {"a": torch.ones(1), "b": torch.ones(0)}, collate_fn=collate)[1]
+
+
+def test_a_variable_that_its_own_test_reads():
+    def load(index):
+        if mask is not None:  # noqa: F821
+            mask = index
+
+    assert "is read before the line that sets it" in told(load)[1]

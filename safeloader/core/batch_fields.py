@@ -14,7 +14,7 @@ from ..introspect.containers import container_family, parts_of
 from ..introspect.values import ARRAYS, Range, Value, describe, flaw_in, range_of, spanning
 
 _DEEPEST_FIELD = 5
-_MOST_PARTS = 40
+_MOST_PARTS, _MOST_COLUMNS = 40, 500
 
 
 class BatchField(NamedTuple):
@@ -28,6 +28,14 @@ class BatchField(NamedTuple):
     @property
     def own(self) -> list[object]:
         return [self.whole] if self.whole is not None else list(self.shares or ())
+
+    def columns(self) -> Iterator[BatchField]:
+        """Of a table with a row for each sample."""
+        shape = describe(self.whole).shape or ()
+        for number in (
+            range(shape[1]) if len(shape) == 2 and self.shares is not None and shape[1] <= _MOST_COLUMNS else ()
+        ):
+            yield BatchField(f"{self.path}[:, {number}]", column := self.whole[:, number], column)
 
     @property
     def name(self) -> str:

@@ -98,6 +98,8 @@ class Controls(NamedTuple):
     parting: Parting | None = None
     detour: Frame | None = None  # the test that sends this sample, and no healthy one, to the code that fails
     repair: Repair | None = None
+    sizes: Operands | None = None  # of the failing function's lists
+    healthy_sizes: tuple[Operands, ...] = ()
     healthy_operands: tuple[Operands, ...] = ()
     step_outputs: tuple[Value, Value] | None = None  # at the trace's first difference: this sample's, a healthy one's
 

@@ -71,7 +71,9 @@ def check_behind(error: BaseException, secrets: Secrets, evaluate: Evaluate = ev
         value = value.item() if getattr(value, "shape", None) == () else value
         is_a_literal = not any(isinstance(it, ast.Name) for it in ast.walk(node))
         described = detail(secrets.hide(value[:20_000]) if type(value) is str else value, text)
-        keys = None if is_secret_name(text) else described.keys and tuple(map(secrets.hide, described.keys))
+        keys = (
+            None if is_secret_name(text.rstrip("sS")) else described.keys and tuple(map(secrets.hide, described.keys))
+        )
         return Side(
             text, described._replace(keys=keys), is_a_literal, is_a_literal or is_a_setting(node, frames[-1][0])
         )

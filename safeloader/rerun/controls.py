@@ -31,7 +31,9 @@ from ..introspect.operands import TRANSFORM_METHODS, Statement, evaluated
 from ..introspect.origins import Ran, branches_around, makers_of, variables_of
 from ..introspect.random_state import RandomState, RandomStreams
 from ..introspect.user_code import is_user_file, place
+from ..introspect.values import describe
 from ..report.indices import identity, plain_index
+from ..report.sanitize import clean
 from . import repairs, sandbox
 from .provenance import LineLog
 from .tracing import Tracer
@@ -96,7 +98,7 @@ class Experiments:
         self._inner = pipeline.twin(self._origin.dataset, pipeline.collate_fn, pipeline.options.validate)
         self._seeds, self._longest = itertools.count(1), 0.0
         self._beside: Sequence[object] = ()
-        self._loaded = loaded
+        self._loaded, self._sizes = loaded, list[Operands]()
         self.healthy: list[tuple[Any, Tracer]] = []
 
     def for_loading(self, error: BaseException, start: RandomState | None, draws: bool) -> Iterator[Controls]:
@@ -164,7 +166,9 @@ class Experiments:
         if statement is None:
             return found
         operands = statement.operands(statement.frame, secrets, self._random.watch_for_draws())
-        return found._replace(operands=operands, makers=_makers(error, statement, secrets))
+        return found._replace(
+            operands=operands, sizes=_lists_in(statement.frame), makers=_makers(error, statement, secrets)
+        )
 
     def _with_a_repair(self, found: Controls, error: BaseException, statement: Statement) -> Controls:
         with self._random.rewound(), contextlib.suppress(Exception):
@@ -284,7 +288,7 @@ class Experiments:
             if found.tried >= 2 and not self._has_time():
                 break
             looks: list[Operands] = []
-            tracer = Tracer()
+            tracer, self._sizes = Tracer(), []
             watchers: list[Any] = [tracer] if len(self.healthy) < _TRACED else []
             watchers += [sandbox.tracing(self._looking_at(statement, secrets, looks))] if statement else []
             if (error := self._run(key, around=watchers)) is not None and looks and not self._is_alike(error):
@@ -295,6 +299,7 @@ class Experiments:
                 self.healthy += [(key, tracer)] * (tracer in watchers)
                 found = found._replace(passed=(*found.passed, plain_index(key)))
                 found = found._replace(healthy_operands=(*found.healthy_operands, *looks))
+                found = found._replace(healthy_sizes=(*found.healthy_sizes, *self._sizes[:1]))
             elif self._is_alike(error):
                 found = found._replace(failed=(*found.failed, plain_index(key)))
             else:
@@ -313,6 +318,7 @@ class Experiments:
                     began = sandbox.now()
                     entered.add(frame)
                     with self._random.rewound(), contextlib.suppress(Exception):
+                        self._sizes.append(_lists_in(frame))
                         looks.append(statement.operands(frame, secrets, self._random.watch_for_draws()))
                     spent += sandbox.now() - began
             return frame.f_code is code
@@ -433,6 +439,12 @@ class Experiments:
             if is_at_zero and isinstance(error, FileNotFoundError | KeyError):
                 return self._run(len(self._origin.dataset), inner=True) is None
         return False
+
+
+def _lists_in(frame: FrameType) -> Operands:
+    """The list that a failing one should be as long as is seldom on the failing line."""
+    variables = itertools.islice(frame.f_locals.items(), _MOST_LOOKS)
+    return {clean(name): describe(it) for name, it in variables if type(it) in (list, tuple) and it}
 
 
 def _is_hollow(looks: Sequence[Operands], own: Operands) -> bool:

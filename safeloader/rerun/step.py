@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,8 @@ def _survey(copies: Pipeline, question: Question, others: Sequence[int], seconds
             fields = list(fields_in(copies.collate_copies(samples), size, copies.collates_by_default))
             shapes = {it.path: describe(it.whole).shape or () for it in fields}
             sizes = {(path, axis): length for path, shape in shapes.items() for axis, length in enumerate(shape)}
-            reading = Reading.of(next(field for field in fields if field.path == question.field), True)
+            columns = (it for field in fields if question.field.startswith(f"{field.path}[:") for it in field.columns())
+            reading = Reading.of(next(it for it in chain(fields, columns) if it.path == question.field), True)
             extents = [it for numbers in reading.numbers() if (it := extent_without(numbers, question.ignored))]
             return Alone(spanning(extents) if extents else None, sizes)
         return Alone(None, {})

@@ -236,7 +236,13 @@ def _fields_not_taken(failure: Failure) -> Verdict | None:
         f"if the model does not need such fields, remove them from the samples{how}; "
         "if it does, turn them into numbers, or use a collate_fn that can take them and pad them"
     )
-    kinds = {field.field: field.type for sample in failure.samples.values() for field in sample.fields}
+    described = [field for sample in failure.samples.values() for field in sample.fields]
+    kinds = {it.field: it.type if it.shape is None else f"{it.dtype}{list(it.shape)}" for it in described}
+    if (
+        all(0 in (it.shape or ()) for it in described if it.field == failure.not_taken[0])
+        and failure.not_taken[0] in kinds
+    ):
+        advice = f"{failure.not_taken[0]} is empty; see why the step that makes it gives nothing"
     says = "every sample fails, and the batch collates without " + (
         "it" if len(failure.not_taken) == 1 else "these fields"
     )

@@ -38,7 +38,8 @@ def lead_on(absent: Absent, is_one: bool, own_index: str | None) -> Lead | None:
     if absent.kind in ("module", "library class", "column"):
         return _in_a_library(absent)
     name = absent.name if absent.kind == "variable" else f"self.{absent.name}"
-    if conditions := list(dict.fromkeys(it.condition for it in absent.setters if it.condition)):
+    conditions = list(dict.fromkeys(it.condition for it in absent.setters if it.condition))
+    if conditions and not all(re.search(rf"(?<![\w.]){re.escape(name)}\b", it) for it in conditions):
         cure = "give it a value in the other case too, or change what that condition tests"
         return Lead(f"`{name}` is set only {', or '.join(conditions)}; {cure}", lines=lines)
     if absent.kind == "variable":

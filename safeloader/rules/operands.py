@@ -80,6 +80,9 @@ def _past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
         return {it[name].text for it in controls.healthy_operands if name in it} == {facts.values[name].text}
 
     has = f"`{table}` has only {size}"
+    if twin := _as_long_in_healthy_samples(table, controls):
+        says = f"{has}, and {twin}, where the two are equally long in healthy samples"
+        return f"{says}; correct the sample, or how the two are split, so that they agree"
     if key is None or (is_usual(key) and not is_usual(table)):
         asks = f"this line takes item {high}" if key is None else f"`{key}` is {high} for every sample"
         cure = "give the data what it lacks, by padding if need be, or take an item that it has"
@@ -94,6 +97,15 @@ def _past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
         f"{says}; make `{table}` that long (pad it, if it is data), or correct or cap `{key}`"
         + ", or fix the sample" * is_one
     )
+
+
+def _as_long_in_healthy_samples(table: str, controls: Controls) -> str | None:
+    own, usual = controls.sizes or {}, controls.healthy_sizes
+    for name, value in own.items() if table in own and len(usual) > 2 else ():
+        is_a_twin = all(name in it and table in it and it[name].length == it[table].length for it in usual)
+        if is_a_twin and (value.length or 0) > (own[table].length or 0):
+            return f"`{name}` has {value.length}"
+    return None
 
 
 def _index_and_table(facts: Facts) -> tuple[str | None, int, str, str] | None:

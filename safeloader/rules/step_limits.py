@@ -103,6 +103,9 @@ def match_of(argument: Argument, readings: Sequence[Reading]) -> Match | None:
     for reading, own in alike:
         if len(given.unique()) > 2 and len(offsets := (given - own).unique()) == 1:
             return Match(reading, int(offsets))
+    columns = (it for reading, _ in fields for it in reading.field.columns() if len(it.whole) == len(given))
+    if len(equal := [it for it in columns if torch.equal(numbers_of(it.whole).to(given.dtype), given)]) == 1:
+        return Match(Reading.of(equal[0], False))
     parts = [reading for reading, own in fields if _is_part_of(argument, given, own, reading)]
     named = [reading for reading in parts if reading.field.name in argument.names] or parts
     return Match(named[0]) if len(named) == 1 else None

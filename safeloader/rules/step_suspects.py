@@ -77,6 +77,8 @@ def _source(again: Answer, flaw: str) -> Finding | None:
         advice = (
             "fill in the missing values (nan_to_num, fillna) before any statistics are taken, or leave such rows out"
         )
+        if flaw != "NaN":
+            advice = "replace the infinite values with ones in the data's own range, or leave such rows out"
     elif again.stage == "neither":
         says = "it was finite when loaded again: the cause may be a random transform, or an in-place change in the step"
     elif again.obstacle:
