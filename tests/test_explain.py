@@ -287,7 +287,7 @@ def test_the_cure_for_a_shape_or_dtype_works(sample, step, cure):
 
 def test_one_column_of_a_field_as_an_index():
     pairs = [torch.tensor([n % 3, 8 if n == 5 else 1]) for n in range(8)]
-    assert suspects(stepped(pairs, lambda ends: TABLE[ends[:, 0]] * TABLE[ends[:, 1]])) == [("batch", (5,))]
+    assert suspects(stepped(pairs, lambda ends: TABLE[ends[:, 0]] * TABLE[ends[:, 1]])) == [("batch[:, 1]", (5,))]
 
 
 def test_a_sequence_of_no_length():

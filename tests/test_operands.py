@@ -445,7 +445,8 @@ def test_secrets_stay_hidden_in_keys():
         table = {("a", "b"): 1}
         return table["bob", password]
 
-    assert "hunter2abc" not in told(lambda _: allowed("bob"))[1] and password not in told(entry)[1]
+    texts = told(lambda _: allowed("bob"))[1] + told(entry)[1]
+    assert not any(secret in texts for secret in (*api_keys, password))
 
 
 def test_a_list_that_is_shorter_than_its_twin():
@@ -467,5 +468,6 @@ def test_a_variable_that_its_own_test_reads():
     def load(index):
         if mask is not None:  # noqa: F821
             mask = index
+        return mask
 
     assert "is read before the line that sets it" in told(load)[1]

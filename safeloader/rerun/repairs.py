@@ -172,8 +172,14 @@ def of_an_expression(
     nodes = [part for it in operands_of(failed, 1) for part in (it.elts if isinstance(it, ast.List) else [it])]
     nodes = [it for it in nodes if not isinstance(it, ast.Constant)][:_MOST_OPERANDS]
     texts, values = [ast.unparse(node) for node in nodes], [evaluated(node, names) for node in nodes]
-    if any(value is MISSING for value in values):
-        return None
+    for node in (node for node, value in zip(nodes, values, strict=True) if value is MISSING):
+        # Python 3.10 names only the statement, and it may be this part of it that fails.
+        is_vague = sys.version_info < (3, 11)
+        return (
+            of_an_expression(statement._replace(failed=node), healthy, has_time, error, is_of_a_batch)
+            if is_vague
+            else None
+        )
     source = ast.unparse(failed)
     outline = _WithNames(nodes).visit(failed)
 

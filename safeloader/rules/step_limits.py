@@ -255,7 +255,7 @@ def _cure(breach: Breach, extent: Range, outside: torch.Tensor, model: torch.nn.
         return (
             f"{swapped}check that these ids and the embedding's size come from one and the same vocabulary, "
             "numbered from 0. If they come from two, use one for both; if it has only grown, enlarge the embedding to "
-            f"its size, at least {words.count(int(high) + 1, 'row')}{how}"
+            f"its size (what was read needs {words.count(int(high) + 1, 'row')}){how}"
         )
     if argument.role == "index" and lone != 255 and low >= 0 and (low, high) != (1, argument.limit):
         return (
