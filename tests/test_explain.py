@@ -602,3 +602,8 @@ def test_a_column_of_ids_in_a_table_of_floats():
     rows[34, 1] = 4
     report = stepped(rows, lambda batch: nn.Embedding(4, 2)(batch[:, 1].long()))
     assert suspects(report) == [("batch[:, 1]", (34,))] and "63 of the 64" in str(report)
+
+
+def test_two_fields_of_other_lengths():
+    report = stepped([(torch.zeros(20), torch.zeros(21))] * 8, lambda batch: batch[0][..., None] + batch[1][..., None])
+    assert "batch[1] is float32[8, 21]" in str(report) and "one length in the dataset" in " ".join(str(report).split())

@@ -852,3 +852,7 @@ def test_a_drawn_window_that_runs_past_the_end():
 
     random.seed(0)
     assert "asks for" in str(report_for(Items(200, window), batch_size=8))
+
+
+def test_a_source_file_that_cython_names_is_a_librarys():
+    assert not is_user_file("av/codec/context.py")

@@ -471,3 +471,51 @@ def test_a_variable_that_its_own_test_reads():
         return mask
 
     assert "is read before the line that sets it" in told(load)[1]
+
+
+def test_a_none_that_was_put_into_a_list_or_a_dict():
+    def read(path):
+        pass
+
+    def into(results):
+        results["image"] = read("a.png")
+        return results
+
+    def listed(index):
+        images = []
+        for name in "ab":
+            images.append(read(name))
+        return images[0].shape
+
+    def piped(index):
+        results = into({})
+        return results["image"].shape
+
+    assert "read has no `return`" in told(listed)[1] and "read has no `return`" in told(piped)[1]
+
+
+def test_a_mask_that_is_blank():
+    def centre(index):
+        mask = np.full((4, 4), index != 5)
+        rows, _ = np.where(mask)
+        return rows.min()
+
+    assert "`mask` at" in told(centre)[1] and "is false or 0 everywhere" in told(centre)[1]
+
+
+def test_the_shortest_array_of_a_list():
+    def areas(index):
+        polygons = [np.zeros((6, 2)), np.zeros((2 if index == 5 else 6, 2))]
+        return sum(map(np.partition, polygons, [3, 3], [0, 0]))
+
+    assert "the list holds float64[2, 2]" in told(areas)[1]
+
+
+def test_a_folder_that_is_still_an_archive(tmp_path):
+    (tmp_path / "train.zip").touch()
+    assert "train.zip; unpack it" in told(lambda index: (tmp_path / "train" / f"{index}.png").read_bytes())[1]
+
+
+def test_an_ignored_label_is_not_to_be_capped():
+    text = told(lambda index, names=("a", "b"), label=255: names[label])[1]
+    assert "marks what has no label" in text and " cap " not in text

@@ -273,6 +273,13 @@ def keypoint(index, fixed):
     return steps(image=np.zeros((8, 8, 3), "uint8"), keypoints=[[3, 9 if index == 5 else 3]])["image"]
 
 
+def labelled(index, fixed):
+    library = pytest.importorskip("albumentations")
+    boxes = library.BboxParams("coco", label_fields=["gt_labels" if fixed else "labels"])
+    steps = library.Compose([library.HorizontalFlip()], bbox_params=boxes)
+    return steps(image=np.zeros((8, 8, 3), "uint8"), bboxes=[[1, 1, 2, 2]], gt_labels=[1])["image"]
+
+
 def read_late(index, fixed):
     picture(0).save(saved := io.BytesIO(), "png")
     with io.BytesIO(saved.getvalue()) as file:
@@ -305,6 +312,7 @@ PROGRAMS = {
     "nothing left to crop": blank_label,
     "a keypoint outside the image": keypoint,
     "a file that is closed": read_late,
+    "labels under another name": labelled,
     "no file for Image.open": lambda _, fixed: (Image.fromarray if fixed else Image.open)(np.zeros((2, 2), "u1")).size,
     "channels that a step refuses": composed(
         lambda t: [t.RandomRotation(9, fill=(0, 0, 0)), t.ToTensor()],

@@ -27,7 +27,7 @@ _CANNOT_READ = re.compile(
     r"truncated|cannot identify|broken|corrupt|bad magic|not a (valid )?\w+ file|No data left|Ran out of input|EOFError"
     r"|failed (to read all|reading zip|finding central)|invalid load key|BadZipFile|BadGzip|pickled (\(object\) )?data"
     r"|(JSON|Unicode)DecodeError|ParseError|not (recogni[sz]ed|understood)|Unsupported image|signature not found"
-    r"|unexpected end of (data|file)",
+    r"|unexpected end of (data|file)|Invalid data found",
     re.I,
 )
 _KNOWS_NO_SUCH_FORMAT = re.compile(

@@ -39,6 +39,7 @@ _SETTINGS = re.compile(r"self|cfg|conf\w*|args|opts?|options|h?params|hps?")
 # A second call would give another value, or change one.
 _STATEFUL = re.compile(r"(read|readlines?|next|pop\w*|recv|seek|write|append|extend|update|send|grab|fetch\w*|\w+_)$")
 _PLAIN = (*ATOMS, tuple, list, dict, set, torch.Size, torch.dtype, torch.Tensor, torch.nn.Parameter, np.ndarray)
+SHORTEST = ", key=len)"  # ends the name of a list's shortest array, which is compared but not shown
 TRANSFORM_METHODS = ("__call__", "forward")
 
 
@@ -97,7 +98,7 @@ class Statement(NamedTuple):
         Without it this is no second run, and only what is harmless is evaluated.
         """
         namespace, found = self.namespace(frame, has_drawn is not None), dict[str, Value]()
-        evaluate = evaluated if has_drawn else evaluated_harmlessly
+        evaluate, shortest = evaluated if has_drawn else evaluated_harmlessly, dict[str, Value]()
         for node in itertools.islice(operands_of(self.failed, _DEEPEST), 3 * _MOST_OPERANDS):
             name = clean(secrets.hide(ast.unparse(node)), 60)
             is_a_literal = not any(isinstance(part, ast.Name | ast.Dict) for part in ast.walk(node))
@@ -111,7 +112,9 @@ class Statement(NamedTuple):
             is_sure = not is_chance or (type(value) in (tuple, dict) and not described.text.startswith("("))
             if is_sure and is_telling(described) and name != "self":
                 found[name] = described
-        return found
+                if type(value) is list and 0 < len(value) <= _MOST_ITEMS and all(describe(it).shape for it in value):
+                    shortest[f"min({name}{SHORTEST}"] = min(map(describe, value), key=lambda it: it.shape or ())
+        return found | shortest
 
     def wrong_call(self) -> Misfit | None:
         """How the call does not fit what it calls, if it does not."""

@@ -25,6 +25,8 @@ def is_user_file(filename: str) -> bool:
         return not filename.startswith(("<frozen", "<__array_function__"))
     if filename.endswith((".pyx", ".pxd", ".pxi")):
         return False
+    if os.path.dirname(filename) and not (os.path.isabs(filename) or os.path.exists(filename)):
+        return False  # Cython names its sources by their place in the package
     path = os.path.normcase(os.path.abspath(filename))
     installed = "site-packages" in path or "dist-packages" in path
     return not (installed or path.startswith((_OWN_FOLDER, _STANDARD_LIBRARY)) or _was_installed_elsewhere(path))

@@ -121,7 +121,7 @@ class Experiments:
             yield (found := found._replace(branch=branch, makers=makers))
         if found.passed and not (found.chance or found.partner):
             found = found._replace(starts_at_one=self._starts_at_one(error))
-        if statement is not None and not found.partner:
+        if statement is not None:
             yield (
                 found := self._with_provenance(found, error, lambda watch: self._run(self._key, start, around=[watch]))
             )

@@ -277,12 +277,27 @@ class LineLog:
             return (value is not None and self.behind_a_table(value, at.time)) or self._stored(node.attr, value, at)
         if isinstance(node, ast.Call) and (frame := self._call_that_gave(node, value, at)):
             return self._returned(frame, value, steps - 1)
+        if isinstance(node, ast.Subscript) and value is None and (put := self._put_into(node, at)):
+            return self._walk(put[0], value, put[1], steps - 1)
         for part, given in self._inputs(node, at):
             if part is not node and ((given is None) == (value is None) or type(value) is io.BytesIO):
                 is_passed_on = value is not None or isinstance(node, ast.Tuple | ast.Dict | ast.List | ast.IfExp)
                 if is_passed_on:
                     return self._walk(part, given, at, steps - 1)
         return self._made_by(node, value, at, steps - 1)
+
+    def _put_into(self, read: ast.Subscript, at: _Line) -> tuple[ast.expr, _Line] | None:
+        """The expression whose None was stored in a list or a dict, as a pipeline's steps do, and its line."""
+        table, key = evaluate(read.value, at.names), evaluate(read.slice, at.names)
+        for line in sorted((it for it in self._lines.values() if it.time < at.time), reverse=True):
+            match line.statement:
+                case ast.Expr(ast.Call(ast.Attribute(owner, "append"), [item])) if evaluate(owner, line.names) is table:
+                    is_the_last = type(table) is list and table[-1] is None  # only the last turn of a loop is kept
+                    return (item, line) if is_the_last else None
+                case ast.Assign([ast.Subscript(owner, place)], item) if evaluate(owner, line.names) is table:
+                    if type(key) in (str, int) and evaluate(place, line.names) == key:
+                        return item, line
+        return None
 
     def _call_that_gave(self, call: ast.Call, value: object, at: _Line) -> FrameType | None:
         for frame, result in reversed(self._results.items()):

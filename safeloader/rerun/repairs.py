@@ -241,6 +241,8 @@ def _suits(conversion: _Conversion, values: list[object], number: int, error: Ba
     is_a_cast = conversion.code.startswith(("{}.astype", "{}.long", "{}.float"))
     if conversion.code == "{}.encode()":
         return "bytes" in message_of(error)  # bytes pass for a list of numbers
+    if type(values[number]) in (map, zip):
+        return type(values[number]).__name__ in message_of(error)  # one that is used up passes for an empty list
     if is_a_cast and describe(values[number]).dtype == "bool" and isinstance(error, IndexError):
         return False  # a mask would become positions
     if isinstance(failed, ast.expr):

@@ -79,4 +79,9 @@ def _cures(check: Check) -> list[str] | None:
             "correct the data or the step that makes them differ",
             "relax the check, if that difference is harmless",
         ]
-    return ["correct or clip the value, or scale it if it is in another unit", *setting]
+    return [
+        "correct the data that it comes from",
+        "scale it if it is in another unit",
+        "clip it if it is only rounding",
+        *setting,
+    ]

@@ -10,6 +10,7 @@ import re
 
 from ..core.contrast import broken_relation, difference, is_out_of_range
 from ..core.controls import Controls
+from ..introspect.operands import SHORTEST
 from ..introspect.values import Value, show_range, spanning
 from ..report import Code, Finding
 from .traps import Facts
@@ -40,10 +41,16 @@ def findings(facts: Facts, controls: Controls) -> list[Finding]:
 
 
 def advice_on(facts: Facts, controls: Controls) -> str | None:
-    cures = (_cure(f"`{name}`", odd, usual) for name, odd, usual in _named(facts, controls))
+    def cure_for(name: str, odd: Value, usual: list[Value]) -> str | None:
+        is_of_no_size = facts.raised("TypeError", "AttributeError", "KeyError", "OSError")
+        return None if is_of_no_size and difference(odd, usual) == "size" else _cure(name, odd, usual)
+
+    cures = (cure_for(f"`{name}`", odd, usual) for name, odd, usual in _named(facts, controls))
     if (cure := next(filter(None, cures), None)) is None and (outputs := controls.step_outputs):
         cure = (
-            _cure(f"what {facts.first_difference} gives", outputs[0], [outputs[1]]) if facts.first_difference else None
+            cure_for(f"what {facts.first_difference} gives", outputs[0], [outputs[1]])
+            if facts.first_difference
+            else None
         )
     if cure is None and _relation(controls):
         cure = (
@@ -67,6 +74,8 @@ def _cure(name: str, odd: Value, usual: list[Value]) -> str | None:
             return f"{name} is 0, unlike in healthy samples; if it is rounded down from a tiny size, keep it at least 1"
         case _ if is_out_of_range(odd, usual):
             return f"{name} is outside the range of healthy samples; if that is why, map or clip it to that range"
+        case "size" if name.endswith(f"{SHORTEST}`") and size(odd) < min(map(size, usual)):
+            return f"the list holds {odd.text}, unlike in healthy samples; if that has too few points, drop it"
         case "size" if size(odd) < min(map(size, usual)):
             return f"{name} is smaller than in healthy samples; if this line needs that much, pad or enlarge it first"
         case "size" if size(odd) > max(map(size, usual)):

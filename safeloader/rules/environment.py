@@ -9,7 +9,7 @@ import re
 from ..core.failure import Case, Failure, Replay
 from ..core.position import LOADING, Stage
 from ..introspect.frames import Global
-from ..introspect.handles import Handle, handles_used_by
+from ..introspect.handles import Handle, handles_used_by, native_objects_in_use
 from ..introspect.indexing import locate
 from ..introspect.main_module import script_path
 from ..introspect.values import Value
@@ -63,15 +63,14 @@ def inherited_handle(failure: Failure, case: Case, again: Replay) -> Verdict | N
     passes = "not-reproduced" in (again.verdict, again.here)
     fine_here = passes and not (failure.stage is Stage.COLLATE and again.samples_match)
     handles = handles_used_by(job.dataset) if fine_here or job.is_stream else []
-    suspects = [handle for handle in handles if _handle_may_explain(handle, failure, case)]
+    suspects = [handle.field for handle in handles if _handle_may_explain(handle, failure, case)]
+    if fine_here and not suspects and job.num_workers > 1:  # any library's reader may keep a file open
+        suspects = [it for line in failure.frames[:1] for it in native_objects_in_use(job.dataset, (), line.source)]
     if not suspects or (job.is_stream and job.options.recovers):
         return None
     message = "was opened before the workers were forked, so they all share it"
-    found = [
-        Finding(Code.INHERITED_HANDLE, "error", message, handle.field, help=_OPEN_IN_THE_WORKER)
-        for handle in suspects[:3]
-    ]
-    summary = f"{what_failed(failure, case)}, perhaps because forked workers share {suspects[0].field}"
+    found = [Finding(Code.INHERITED_HANDLE, "error", message, it, help=_OPEN_IN_THE_WORKER) for it in suspects[:3]]
+    summary = f"{what_failed(failure, case)}, perhaps because forked workers share {suspects[0]}"
     return Verdict("sample", summary, found)
 
 

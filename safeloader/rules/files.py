@@ -41,6 +41,8 @@ def advice_on(fault: FileFault, is_one: bool) -> tuple[Code, str]:
         lacking = path
         while (parent := os.path.dirname(lacking)) not in ("", lacking) and not os.path.isdir(parent):
             lacking = parent
+        if archive := next(filter(os.path.isfile, (lacking + it for it in (".zip", ".tar", ".tar.gz", ".tgz"))), None):
+            return Code.MISSING_FILE, f"there is no folder {lacking}, but there is {archive}; unpack it"
         start = "" if os.path.isabs(path) else f", starting from {clean(os.getcwd())}"
         where = f"{path} does not exist" if lacking == path else f"there is no folder {lacking}"
         return Code.MISSING_FILE, f"{where}{start}; check how the path is built, and that all the data is there"

@@ -29,8 +29,8 @@ def failed_to_load(failure: Failure, case: Case, again: Replay) -> Verdict:
     is_common = other is not None and other.code in (Code.EVERY_SAMPLE_FAILS, Code.MANY_SAMPLES_FAIL)
     trap, cure = trap_in(facts := leads.facts_of(failure, case, again)._replace(is_common=is_common))
     lead = Lead(cure, is_the_codes=trap.is_the_codes) if trap and cure else None
-    if other is None or other.code not in (Code.READ_ANOTHER_SAMPLE, Code.WRONG_CALL):  # those have their own advice
-        lead = lead or leads.lead_in(facts, case, controls, other is None)
+    if other is None or other.code is not Code.WRONG_CALL:
+        lead = lead or leads.lead_in(facts, case, controls, other is None or other.code is Code.READ_ANOTHER_SAMPLE)
     cure = lead and lead.advice
     if lead and lead.is_the_codes and (other is None or other.code is not Code.EVERY_SAMPLE_FAILS):
         other = Blame(Code.CONTROLS, "the code is at fault, not a sample", (controls.failed and _count(controls)) or "")
@@ -161,6 +161,12 @@ def _what_to_do(failure: Failure, case: Case, again: Replay) -> str | None:
         has = "no other sample was tried" if case.record.batches else "no batch has loaded yet"
         has = "no other sample that was tried loads" if again.controls.tried else has
         return f"{has}, so others may fail in the same way; safeloader.scan(loader) tries them all"
+    if failure.is_from_a_library and failure.error.type in ("TypeError", "AttributeError"):
+        library = "".join(failure.calls[-1:]).partition(".")[0]
+        return (
+            f"the error is raised inside {library}. If the sample is valid, look for a version of {library} that fits "
+            'the other libraries; if it is not, fix it. on_error="skip" trains past it'
+        )
     handler = "this line" if failure.is_in_the_users_code else "a transform before this step"
     or_handle_it = f", or make {handler} handle it" * bool(failure.is_in_the_users_code or failure.step)
     return f'fix the sample{or_handle_it}; if it is really bad, on_error="skip" trains past it'

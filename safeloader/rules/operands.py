@@ -90,13 +90,18 @@ def _past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
     says = f"`{key}` reaches {high}, but {has}"
     if re.search(r"eye\(|identity\(", table):
         return f"{says}; {_RENUMBER}"
+    if any(it.text == "255" or (it.extent and it.extent[1] == 255) for it in facts.values.values()):
+        return f"{says}; 255 usually marks what has no label, so leave it out here, or map it to a class if it is one"
+    cure = (
+        f"cap `{key}` if it comes from rounding, or count from 0"
+        if size.split()[0] == str(high)
+        else f"correct `{key}`"
+    )
+    cure += "; if it is an id and not a position, look its position up"
     if is_usual(table):
         says += f", as in healthy samples; if such an index is meant, make `{table}` larger, and if not, "
-        return says + ("fix the sample" if is_one else "correct or cap it")
-    return (
-        f"{says}; make `{table}` that long (pad it, if it is data), or correct or cap `{key}`"
-        + ", or fix the sample" * is_one
-    )
+        return says + cure + ". Or fix the sample" * is_one
+    return f"{says}; if `{table}` is too short, pad it, and if not, {cure}" + ". Or fix the sample" * is_one
 
 
 def _as_long_in_healthy_samples(table: str, controls: Controls) -> str | None:

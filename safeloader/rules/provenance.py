@@ -81,6 +81,13 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
             else "see how the stored keys are spelt"
         )
         advice = f"{name}{at} gives None, since nothing is stored under that key; {cure}{or_leave_it}"
+    elif mask := re.fullmatch(
+        r"(?:\w+\.(?:where|argwhere|(?:flat)?nonzero)\(([^,]+)\)|(.+)\.nonzero\(\))(\[\d\])?", found.name
+    ):
+        advice = f"`{mask[1] or mask[2]}`{at} is false or 0 everywhere, as for a blank mask, and so nothing is found; "
+        advice += (
+            f"if it should hold something, correct the data or what makes it, and if not, handle that case{or_leave_it}"
+        )
     elif not found.name.endswith(")"):
         advice = f"{name} is {nothing}{at}; handle that case{or_leave_it}"
     else:

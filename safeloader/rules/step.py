@@ -217,6 +217,7 @@ class Evidence:
                 yield from suspects.unlike_earlier(reading, held, earlier)
         if about is About.SHAPE and not held.number:  # later, what differs from the earlier batches says more
             yield from limits.wrong_shapes(self._arguments, readings, held)
+            yield from suspects.two_lengths(readings, held, message) if not self._arguments else ()
         if is_unknown or about is About.SHAPE:
             is_checked = (check := self._failure.check) is not None and check.left.value.text == str(held.size)
             yield from suspects.short_batch(held, self.job, message, about is About.SHAPE or is_checked)

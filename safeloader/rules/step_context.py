@@ -23,7 +23,7 @@ from ..introspect.checks import Check
 from ..introspect.containers import container_family, items_of, parts_of
 from ..introspect.exceptions import message_of
 from ..introspect.frames import Frame, LiveFrame, Secrets, function_name, instance_in, look_up, operands_in, source_line
-from ..introspect.operands import Statement
+from ..introspect.operands import SHORTEST, Statement
 from ..introspect.origins import Made, makers_of, short_slices, variables_of
 from ..introspect.user_code import is_in_torch_or_python, place
 from ..introspect.values import Value, describe
@@ -105,7 +105,7 @@ class Scene:
     def leads(self, failure: Failure, studied: Controls, held: Held) -> Iterator[Finding]:
         """What the rules for any failing expression say, where those for a step have nothing."""
         values = studied.operands or (self.statement and self.statement.operands(self._frame, self._secrets, None))
-        values = values or self._operands
+        values = {name: it for name, it in (values or self._operands).items() if not name.endswith(SHORTEST)}
         facts = Facts(
             replace(failure, frames=(self._as_a_frame(),), check=None, root=None, is_from_a_library=False), values
         )

@@ -31,7 +31,7 @@ _is_a_batch_of_graphs = derives_from("torch_geometric", "Batch")
 
 
 def suspect(code: Code, says: str, reading: Reading, positions: list[int], held: Held, advice: str | None) -> Finding:
-    field = reading.field.path_for(positions[0] if positions else 0)
+    field = reading.field.path_for(positions[0] if positions else "i" if held.size > 1 else 0)
     indices = [held.indices[position] for position in positions] if held.indices else []
     who = f" in sample{'s' * (len(indices) > 1)} {show_indices(indices)}" if indices else ""
     return Finding(code, "warning", f"{field} {says}{who}".rstrip(","), field, tuple(indices), advice)
@@ -184,7 +184,10 @@ def empty_fields(reading: Reading, held: Held, earlier: Sequence[dict[str, Value
         return  # the step has taken that before
     empty = [p for p, value in enumerate(reading.values) if value.empty and value.family != "text"]
     if empty and (len(empty) < len(reading.values) or reading.values[0].shape is not None or held.size == 1):
-        advice = "drop samples without annotations, or let the model handle them"
+        advice = (
+            "leave out samples that have nothing here, such as ones without annotations, or let the step skip them; "
+            "if a random crop empties it, draw again"
+        )
         yield suspect(Code.EMPTY_FIELD, "is empty", reading, empty if reading.field.whole is None else [], held, advice)
 
 
@@ -370,6 +373,21 @@ def size_of_an_earlier_batch(
             return
 
 
+def two_lengths(readings: Sequence[Reading], held: Held, message: str) -> Iterator[Finding]:
+    """The error sets two sizes against each other, and each is that of another field."""
+    told = re.search(r"tensor a \((\d+)\) must match the size of tensor b \((\d+)\)", message)
+    sizes = [int(it) for it in told.groups() if int(it) > _FAR] if told else []
+    wholes = [(it, (it.values[0].shape or ())[1:]) for it in readings if it.field.whole is not None]
+    owners = [[it for it, shape in wholes if size in shape and not {*sizes} <= {*shape}] for size in sizes]
+    if len(owners) == 2 and all(owners):
+        one, other = owners[0][0], owners[1][0]
+        says = f"is {one.values[0].text}, and {other.field.path} is {other.values[0].text}; the error sets {sizes[0]} "
+        advice = (
+            "if the two belong together, give them one length in the dataset: look for what drops or adds items in one"
+        )
+        yield suspect(Code.SHAPE_MISMATCH, f"{says}against {sizes[1]},", one, [0] * (held.size == 1), held, advice)
+
+
 def unlike_another_loop(own: dict[str, Value], others: Sequence[dict[str, Value]]) -> Iterator[Finding]:
     """For a first batch. The other loop may have fed another model, so this is only a note."""
     for path, now in own.items() if all(list(it) == list(own) for it in others) else ():
@@ -408,6 +426,9 @@ def batches_of_batches(held: Held, job: Job) -> Iterator[Finding]:
 def short_batch(held: Held, job: Job, message: str, is_about_shapes: bool) -> Iterator[Finding]:
     usual = getattr(job.sampler, "batch_size", None) or 1
     if not job.batched or is_whole(held.indices):
+        if held.number and "more than 1 value per channel" in message:
+            advice = "BatchNorm cannot train on one sample; have what makes the batches drop the last (drop_last=True)"
+            yield Finding(Code.BATCH_OF_ONE, "warning", "this is a batch of one sample", help=advice)
         return
     if held.size == 1 < usual and held.number:  # drop_last would leave nothing of a first batch
         advice = "if this line needs more than one sample, as BatchNorm does and squeeze() may, pass drop_last=True"

@@ -470,6 +470,14 @@ TRAPS = {
         "so many boxes lie outside the image that they cannot be in its coordinates; check BboxParams' format=, and "
         "if the image is resized first, scale the boxes too or let albumentations' Resize do both",
     ),
+    "labels under another name": Trap(
+        lambda facts: (
+            "".join(facts.failure.calls[-1:]).startswith("albumentations.") and "label_fields" in facts.message
+        ),
+        "each name in BboxParams' or KeypointParams' label_fields must be passed to the call, as in labels=...; "
+        "pass it, or give label_fields the name that is passed",
+        is_the_codes=True,
+    ),
     "a keypoint outside the image": Trap(
         lambda facts: "".join(facts.failure.calls[-1:]).startswith("albumentations.check_keypoint"),
         "a keypoint lies outside the image; correct or clip it, or pass remove_invisible=False to KeypointParams. "

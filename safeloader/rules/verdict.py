@@ -87,7 +87,10 @@ def frame_findings(frames: Sequence[Frame], shows_keys: bool = False, code: Code
         has_keys = {
             name
             for name, value in frame.values
-            if shows_keys and not findings and value.keys and name.replace("'", '"') in frame.source.replace("'", '"')
+            if (shows_keys or f"**{name}" in frame.source)
+            and not findings
+            and value.keys
+            and name.replace("'", '"') in frame.source.replace("'", '"')
         }
         texts = [
             f"{name} = {value.text}"
