@@ -42,7 +42,7 @@ def findings(facts: Facts, controls: Controls) -> list[Finding]:
 
 def advice_on(facts: Facts, controls: Controls) -> str | None:
     def cure_for(name: str, odd: Value, usual: list[Value]) -> str | None:
-        is_of_no_size = facts.raised("TypeError", "AttributeError", "KeyError", "OSError")
+        is_of_no_size = facts.error.type in ("TypeError", "AttributeError", "KeyError", "OSError")
         return None if is_of_no_size and difference(odd, usual) == "size" else _cure(name, odd, usual)
 
     cures = (cure_for(f"`{name}`", odd, usual) for name, odd, usual in _named(facts, controls))

@@ -19,6 +19,7 @@ from ..core.mismatch import channels_of
 from ..introspect.containers import attributes_of, derives_from
 from ..introspect.frames import Frame, caller_that
 from ..introspect.values import ROW_LABELS, Value
+from ..report import Error
 
 
 class Facts(NamedTuple):
@@ -38,9 +39,15 @@ class Facts(NamedTuple):
         return self.failure.frames[0].source if self.failure.frames else ""
 
     @property
+    def error(self) -> Error:
+        """The one that the line met. Any other root may be one that a library expected, and handled."""
+        failure = self.failure
+        is_wrapped = failure.is_a_retry or failure.error.type in ("RuntimeError", "Exception")
+        return failure.root if failure.root and is_wrapped else failure.error
+
+    @property
     def message(self) -> str:
-        """Of the error on that line, which others may wrap."""
-        return (self.failure.root or self.failure.error).message
+        return self.error.message
 
     def named(self, holds: Callable[[Value], object]) -> str | None:
         return next((name for name, value in self.values.items() if holds(value)), None)
