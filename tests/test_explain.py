@@ -607,3 +607,38 @@ def test_a_column_of_ids_in_a_table_of_floats():
 def test_two_fields_of_other_lengths():
     report = stepped([(torch.zeros(20), torch.zeros(21))] * 8, lambda batch: batch[0][..., None] + batch[1][..., None])
     assert "batch[1] is float32[8, 21]" in str(report) and "one length in the dataset" in " ".join(str(report).split())
+
+
+def encode(batch):
+    shape = batch["input_ids"].size()
+    _, length = shape
+    return SimpleNamespace(loss=batch["labels"].sum() * length if "labels" in batch else None).loss.sum()
+
+
+def detect(batch):
+    for image, target in batch:
+        torch._assert(isinstance(target["boxes"], torch.Tensor), f"boxes are {type(target['boxes'])}")
+        torch._assert(target["boxes"].ndim == 2, "boxes must be [N, 4]")
+        if not image.is_floating_point():
+            raise TypeError(f"expected floats, and got {image.dtype}")
+        image.sub(torch.zeros(3, 1, 1))
+
+
+PICTURE, BOXES = torch.zeros(3, 8, 8), {"boxes": torch.ones(1, 4)}
+
+
+@pytest.mark.parametrize(
+    ("sample", "cured", "step", "says"),
+    [
+        ({"input_ids": torch.ones(1, 6)}, {"input_ids": torch.ones(6), "labels": 0}, encode, ".squeeze(0)"),
+        ({"input_ids": torch.ones(6), "label": 0}, {"input_ids": torch.ones(6), "labels": 0}, encode, "that very name"),
+        ((PICTURE, {"boxes": np.ones((1, 4))}), (PICTURE, BOXES), detect, "torch.from_numpy()"),
+        ((PICTURE, {"boxes": torch.ones(4)}), (PICTURE, BOXES), detect, ".reshape(-1, 4)"),
+        ((PICTURE.byte(), BOXES), (PICTURE, BOXES), detect, ".float() / 255"),
+        ((torch.zeros(8, 8, 3), BOXES), (PICTURE, BOXES), detect, ".permute(2, 0, 1)"),
+    ],
+)
+def test_a_field_that_breaks_a_convention(sample, cured, step, says):
+    options = {"collate_fn": list} if step is detect else {}
+    assert says in stepped([sample] * 8, step, **options).findings[1].help
+    step(next(iter(SafeLoader([cured] * 8, 8, **options))))

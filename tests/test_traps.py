@@ -405,6 +405,10 @@ TESTED_APART = (  # below, and with the frameworks
     "no token to pad with",
     "dicts that are zipped",
     "no reader in MONAI",
+    "a key that MONAI misses",
+    "a dict for an array in MONAI",
+    "texts that are not padded",
+    "tuples for a collator of transformers",
 )
 
 
@@ -608,3 +612,33 @@ def test_no_reader_in_monai(tmp_path):
         pytest.skip("itk is installed")
     (path := tmp_path / "0.mha").write_bytes(b"ObjectType = Image")
     assert "pip install itk" in report_for(Items(4, lambda _: transforms.LoadImage()(path))).findings[0].help
+
+
+def test_monais_transforms_and_a_samples_keys():
+    transforms, sample = pytest.importorskip("monai.transforms"), {"image": torch.rand(1, 4, 4)}
+
+    def dataset(step):
+        return Items(4, lambda _: transforms.Compose([step])(sample))
+
+    assert "the key `label`" in report_for(dataset(transforms.ScaleIntensityd("label"))).findings[0].help
+    assert "ScaleIntensityd(keys=" in report_for(dataset(transforms.ScaleIntensity())).findings[0].help
+    assert len(list(SafeLoader(dataset(transforms.ScaleIntensityd("image"))))) == 4
+
+
+def test_what_transformers_cannot_collate():
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer, texts = (
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?"),
+        ["a", "a a", "a a a"],
+    )
+
+    def collate(batch):
+        return tokenizer(batch, return_tensors="pt")
+
+    assert "padding=True" in report_for(texts, batch_size=3, collate_fn=collate).findings[0].help
+    assert tokenizer(texts, return_tensors="pt", padding=True, truncation=True)["input_ids"].shape == (3, 3)
+    collator = transformers.default_data_collator
+    assert "takes a dict" in report_for([([1], 0)] * 4, batch_size=2, collate_fn=collator).findings[0].help
+    assert collator([{"input_ids": [1], "labels": 0}])["labels"].shape == (1,)

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from ..report.sanitize import clean, is_secret_name
-from .frames import MISSING, Secrets, live_frames, telling_frames
+from .frames import MISSING, Secrets, live_frames
 from .operands import evaluated_harmlessly, is_a_setting, namespace_of, statements_around
 from .source import called_name
-from .user_code import is_in_torch_or_python, place
+from .user_code import is_in_torch_or_python, is_user_file, place
 from .values import Value, detail
 
 # Each operator, and the one that is true when it is false.
@@ -57,9 +57,12 @@ class Check(NamedTuple):
 
 def check_behind(error: BaseException, secrets: Secrets, evaluate: Evaluate = evaluated_harmlessly) -> Check | None:
     frames = live_frames(error)
-    is_told = frames[-1:] == telling_frames(frames)[-1:]
-    if not frames or not (is_told or (isinstance(error, AssertionError) and not is_in_torch_or_python(frames[-1][0]))):
+    is_an_assertion = isinstance(error, AssertionError)
+    frames = frames[:-1] if is_an_assertion and frames and frames[-1][0].f_code.co_name == "_assert" else frames
+    if not frames or not (is_user_file(frames[-1][0].f_code.co_filename) or is_an_assertion):
         return None  # a library that raises has words of its own
+    if is_in_torch_or_python(frames[-1][0]):
+        return None
     names = namespace_of(frames[-1][0])
 
     def truth(node: ast.expr) -> bool | None:
@@ -79,7 +82,7 @@ def check_behind(error: BaseException, secrets: Secrets, evaluate: Evaluate = ev
         )
 
     around = statements_around(*frames[-1])
-    tests = _tests_that_raise(around, isinstance(error, AssertionError))
+    tests = _tests_that_raise(around, is_an_assertion)
     if not tests or any(truth(test) is not raises for test, raises in tests):
         return None
     if (found := _one_of([_deciding(*it, truth) for it in tests])) is None:
@@ -107,6 +110,8 @@ def _tests_that_raise(around: list[ast.stmt], is_an_assertion: bool) -> list[tup
             before = itertools.takewhile(_returns_if, body[: body.index(last)][::-1])
             return [(cast(ast.If, it).test, False) for it in before][::-1]
         case [*_, ast.Assert(test)] if is_an_assertion:
+            return [(test, False)]
+        case [*_, ast.Expr(ast.Call(_, [test, *_]) as call)] if is_an_assertion and called_name(call) == "_assert":
             return [(test, False)]
     return []
 

@@ -306,6 +306,7 @@ class RaisingStep(NamedTuple):
     given: Value
     size: tuple[int, ...] = ()  # that it crops to
     means: int = 0  # how many channels it normalises
+    is_given_a_dict: bool = False
 
 
 def call_of_a_transform(error: BaseException) -> tuple[Statement, str] | None:
@@ -331,9 +332,8 @@ def raising_step(error: BaseException) -> RaisingStep | None:
             if (array := _first_array(given)) is not None:
                 name, package = type(step).__name__, str(type(step).__module__).partition(".")[0]
                 size, mean = _crop_size(attributes) * ("crop" in name.lower()), attributes.get("mean")
-                return RaisingStep(
-                    clean(name, 50), package, array, size, len(mean) if isinstance(mean, list | tuple) else 0
-                )
+                means = len(mean) if isinstance(mean, list | tuple) else 0
+                return RaisingStep(clean(name, 50), package, array, size, means, type(given[0]) is dict)
     return None
 
 

@@ -239,6 +239,8 @@ def of_an_expression(
 def _suits(conversion: _Conversion, values: list[object], number: int, error: BaseException, failed: ast.AST) -> bool:
     """False where it could pass, and spoil the result."""
     is_a_cast = conversion.code.startswith(("{}.astype", "{}.long", "{}.float"))
+    if isinstance(values[number], bool | np.bool_):
+        return False  # the text of False is true
     if conversion.code == "{}.encode()":
         return "bytes" in message_of(error)  # bytes pass for a list of numbers
     if type(values[number]) in (map, zip):

@@ -45,9 +45,15 @@ def _cures(check: Check) -> list[str] | None:
         return ["map the values into that range, as when they start at 1 or hold 255", "allow for more of them"]
     if _OF_A_SIZE.search(right.text) and not (right.is_a_setting or _OF_A_SIZE.search(left.text) or "in" in operator):
         left, operator, right, _ = check.turned()
-    if operator in ("!=", "not in") or "none" in (left.value.family, right.value.family) or left.is_a_literal:
+    if (
+        operator in ("!=", "not in")
+        or "none" in (left.value.family, right.value.family)
+        or (left.is_a_literal and operator != "in")
+    ):
         return None
-    if left.is_a_setting:
+    if left.is_a_setting and operator == "in" and not right.is_a_setting:
+        return [f"have the data or an earlier step give `{right.text}` that entry"]
+    if left.is_a_setting and not left.is_a_literal:
         return [f"change `{left.text}`" + f" or `{right.text}`" * (not right.is_a_literal) + " where it is set"]
     change = {">": "lower", "<": "raise", "=": "change", "i": "add it to"}[operator[0]]
     setting = [f"{change} `{right.text}`"] * (right.is_a_setting and not right.is_a_literal)

@@ -64,7 +64,7 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
 
 def _behind_the_line(failure: Failure, case: Case, again: Replay, mismatch: Mismatch | None) -> Lead | None:
     """Samples that only clash, or that differ in kind, are explained by their difference."""
-    if mismatch and not (mismatch.alone and mismatch.aspect in ("value", "unknown", "shape", "length")):
+    if mismatch and mismatch.aspect not in ("value", "unknown", *("shape", "length") * mismatch.alone):
         return None
     if mismatch and shortest_that_collates(mismatch) and not again.controls.check:
         return None

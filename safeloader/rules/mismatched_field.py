@@ -182,6 +182,10 @@ def _groups_table(mismatch: Mismatch, case: Case) -> list[str]:
 
 
 def _particular_advice(aspect: str, odd: Value, usual: Value) -> str | None:
+    if aspect == "type" and (odd.type, usual.family) == ("float", "text"):
+        return (
+            "a float among texts is often NaN, which is how pandas reads an empty cell; call .fillna('') or .dropna()"
+        )
     if aspect == "shape" and has_swapped_sides(odd, usual):
         return (
             "two of its sides are swapped, as by a quarter turn or in a portrait photo; resize or crop to one size "

@@ -22,11 +22,13 @@ from ..core.job import current_rank
 from ..core.position import Stage
 from ..core.second_look import Answer, Question
 from ..introspect.calls import arguments_in, frames_of, model_in
+from ..introspect.frames import source_line
 from ..introspect.values import describe, leaves_of, show_range
 from ..report import Code, Finding, Report, Where, words
 from ..report.indices import show_indices
 from ..report.text import table
 from . import lookups
+from . import step_conventions as conventions
 from . import step_limits as limits
 from . import step_suspects as suspects
 from .resources import gpu_findings
@@ -91,6 +93,7 @@ class Evidence:
         if self._about in (About.RANGE, About.DTYPE, About.SHAPE):
             with contextlib.suppress(Exception):
                 self._arguments = arguments_in(self._frames, message, self._is_gpu_error)
+        self._code = " ".join(f"{it.f_globals.get('__package__')} {source_line(it, n)}" for it, n in self._frames)
         self._scene: Scene | None = None
         if self._about is not About.OTHER and not self._is_gpu_error and not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):
@@ -156,6 +159,14 @@ class Evidence:
             return
         for number, breach in enumerate(breaches):
             yield limits.judge(breach, held, Answer() if number else again, model_in(self._frames))
+        is_of_the_data = about is not About.OTHER or isinstance(self._error, AttributeError)
+        if (
+            is_of_the_data
+            and not (breaches or flawed)
+            and (found := list(conventions.broken(readings, held, message, self._code)))
+        ):
+            yield from found
+            return
         if (
             any(it.match or it.argument.role == "prediction" for it in breaches)
             or about is About.OTHER

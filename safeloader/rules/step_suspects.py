@@ -412,6 +412,8 @@ def uneven_sizes(reading: Reading, held: Held, message: str) -> Iterator[Finding
             others = [p for p, value in enumerate(reading.values) if value.shape != usual] * (2 * count > held.size)
             says = f"has shape {list(odd)} beside {list(usual)},"
             advice = "this line joins sizes that differ; if it takes this field, pad or resize the field to one size"
+            if len(odd) == 3 and {odd[0], usual[0]} in ({3, 4}, {1, 3}):
+                advice = 'the channels differ, as for an RGBA or a grey image; call .convert("RGB") after opening'
             yield suspect(Code.SHAPE_MISMATCH, says, reading, others * (len(shapes) == 2), held, advice)
             return
 

@@ -313,6 +313,38 @@ TRAPS = {
         "the collator pads token ids, and the samples have none; tokenize first, as with dataset.map(lambda rows: "
         'tokenizer(rows["text"]), batched=True, remove_columns=["text"]), and pass on the dataset that map returns',
     ),
+    "texts that are not padded": Trap(
+        lambda facts: (
+            "Unable to create tensor" in facts.failure.error.message
+            and "return_tensors" in facts.source
+            and "padding" not in facts.source
+            and facts.failure.is_in_the_users_code
+        ),
+        "texts of different lengths make no tensor; pass padding=True and truncation=True to the tokenizer",
+    ),
+    "tuples for a collator of transformers": Trap(
+        lambda facts: (
+            (shrunk := facts.failure.shrunk)
+            and shrunk.outline.startswith(("tuple of", "list of"))
+            and "".join(facts.failure.calls[-1:]).startswith("transformers.")
+            and not facts.failure.is_in_the_users_code
+        ),
+        "this collator takes a dict for each sample; return one whose keys are the model's arguments, such as "
+        "input_ids and labels",
+    ),
+    "a key that MONAI misses": Trap(
+        lambda facts: "".join(re.findall(r"Key (`\w+`) of transform .* was missing", facts.message)),
+        "a transform asks for the key {}, and the sample has none; spell it as they do, or leave it out of keys=",
+    ),
+    "a dict for an array in MONAI": Trap(
+        lambda facts: (
+            (step := facts.failure.step)
+            and (step.package, step.is_given_a_dict) == ("monai", True)
+            and not step.name.endswith(("d", "D", "Dict"))
+            and step.name
+        ),
+        "{0} takes one array, and is given a dict; use {0}d(keys=...) in its place",
+    ),
     "no token to pad with": Trap(
         lambda facts: (
             (
