@@ -642,3 +642,19 @@ def test_a_field_that_breaks_a_convention(sample, cured, step, says):
     options = {"collate_fn": list} if step is detect else {}
     assert says in stepped([sample] * 8, step, **options).findings[1].help
     step(next(iter(SafeLoader([cured] * 8, 8, **options))))
+
+
+def test_a_short_batch_that_a_check_refuses():
+    def enqueue(batch):
+        size = len(batch)
+        if 64 % size != 0:
+            raise ValueError
+
+    assert "drop_last=True" in stepped(list(range(22)), enqueue).findings[1].help
+
+
+def test_more_views_than_the_step_unpacks():
+    def step(batch):
+        (_, _), _ = batch
+
+    assert "batch[0] has 3 items, and this line unpacks 2" in stepped([((0, 1, 2), 0)] * 8, step).summary

@@ -232,3 +232,19 @@ def test_a_missing_file_that_is_not_what_the_filter_turns_down(landlock):
 
     rows = kept("Train")
     assert "none.png does not exist" not in str(shuffled(rows))
+
+
+class Added(Items):
+    def __init__(self, roots):
+        self.images = []
+        for root in roots:
+            found = sorted(Path(root).glob("*"))
+            self.images += found
+
+    def __len__(self):
+        return len(self.images)
+
+
+def test_a_search_whose_results_are_added_up(landlock):
+    dataset = Added([os.path.join("data", "none")])
+    assert "'data/none' does not exist" in str(shuffled(dataset))

@@ -519,3 +519,27 @@ def test_a_folder_that_is_still_an_archive(tmp_path):
 def test_an_ignored_label_is_not_to_be_capped():
     text = told(lambda index, names=("a", "b"), label=255: names[label])[1]
     assert "marks what has no label" in text and " cap " not in text
+
+
+class Untransformed(Items):
+    def __getitem__(self, index):
+        return Image.new("RGB", (4, 4))
+
+
+def test_a_transform_that_is_never_called():
+    dataset = Untransformed(12)
+    assert "none of its methods" not in told(dataset)[1]
+    dataset.transform = np.array
+    assert "holds `self.transform`, and none of its methods calls that" in told(dataset)[1]
+
+
+def test_the_near_name_of_a_file_whose_error_is_swallowed(tmp_path):
+    (tmp_path / "a.PNG").touch()
+
+    def read(index):
+        try:
+            return (tmp_path / "a.PNG\n").read_bytes()
+        except OSError:
+            return None
+
+    assert ".strip()" in told(read)[1]

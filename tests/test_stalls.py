@@ -26,6 +26,7 @@ from support import (
     run_epoch,
     workers,
 )
+from torch.utils.data import IterableDataset
 
 from safeloader import SafeLoader, SafeLoaderError
 
@@ -250,3 +251,14 @@ def build_many():
 def test_a_stack_goes_on_past_a_constructor():
     loader = SafeLoader(Acting(8, {5: build_many}), 2, timeout=1 + WINDOWS, **workers(1))
     assert "in build_many" in str(failure_of(warmed_up(loader), SafeLoaderError)[1])
+
+
+class Repeated(IterableDataset):
+    def __iter__(self):
+        while True:
+            yield from ()
+
+
+def test_a_stream_that_repeats_nothing():
+    report = report_for(Repeated(), SafeLoaderError, timeout=2 + 20 * WINDOWS, **workers(1))
+    assert "never ends if that gives nothing" in report.findings[0].help

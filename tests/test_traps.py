@@ -280,6 +280,13 @@ def labelled(index, fixed):
     return steps(image=np.zeros((8, 8, 3), "uint8"), bboxes=[[1, 1, 2, 2]], gt_labels=[1])["image"]
 
 
+def class_of(index, fixed):
+    path, classes = "data/train\\cat\\0.png", {"cat": 0}
+    path = path.replace("\\", "/") if fixed else path
+    name = path.split("/")[-2]
+    return classes[name]
+
+
 def read_late(index, fixed):
     picture(0).save(saved := io.BytesIO(), "png")
     with io.BytesIO(saved.getvalue()) as file:
@@ -296,6 +303,7 @@ PROGRAMS = {
     "three channels": masks,
     "a choice among sequences": lambda _, fixed: len(choose((None, (0.1, None)), fixed) or ()) * 0,
     "an array's size": width,
+    "a Windows path that is split at slashes": class_of,
     "floats for Pillow": lambda _, fixed: Image.fromarray(np.zeros((4, 4, 3), "uint8" if fixed else "float32")).size,
     "a pickle that is not allowed": pickled,
     "a name that is not defined": lambda _, fixed: np.e if fixed else numpy.e,  # noqa: F821

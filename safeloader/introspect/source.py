@@ -231,7 +231,22 @@ def retry_loop_around(file: str, line: int) -> ast.While | None:
     """The outermost `while` that catches an error, skips a turn or draws a number. Others work through their data."""
     nodes: Iterator[object] = ast.walk(_parsed("".join(linecache.getlines(file))))
     loops = (it for it in nodes if isinstance(it, ast.While) and it.lineno <= line <= (it.end_lineno or 0))
-    return next((loop for loop in loops if any(map(_tries_again, ast.walk(loop)))), None)
+    return next((loop for loop in loops if any(map(_tries_again, ast.walk(loop))) and not _hands_on(loop, line)), None)
+
+
+def _hands_on(loop: ast.While, line: int) -> bool:
+    """At that line it only waits for what it is to yield."""
+    return any(isinstance(it, ast.Yield | ast.YieldFrom) and it.lineno == line for it in ast.walk(loop))
+
+
+def repeat_around(file: str, line: int) -> ast.While | None:
+    """A `while` that does nothing but yield the items of another stream, again and again."""
+    for loop in (it for it in ast.walk(_parsed("".join(linecache.getlines(file)))) if isinstance(it, ast.While)):
+        match loop.body:
+            case [ast.For(body=[ast.Expr(ast.Yield())]) | ast.Expr(ast.YieldFrom())]:
+                if loop.lineno <= line <= (loop.end_lineno or 0):
+                    return loop
+    return None
 
 
 def _tries_again(node: ast.AST) -> bool:

@@ -111,6 +111,10 @@ def detail(value: Any, name: str = "") -> Value:
             return described._replace(
                 text=described.text + f" with {flaw}" * (described.family != "number"), quirk=flaw
             )
+        if described.family in ("tensor", "array") and is_at_hand and described.shape in ((2,), (3,), (4,), (5,)):
+            numbers = [float(f"{it:.4g}") if type(it) is float else it for it in value.tolist()]
+            is_plain = all(type(it) in (int, float) for it in numbers) and any(numbers)
+            described = described._replace(text=described.text + f" of {numbers}" * is_plain)
         if described.family in ("tensor", "array") and is_at_hand and "int" in str(described.dtype):
             return described._replace(extent=range_of(value))
     return described

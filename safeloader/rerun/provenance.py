@@ -23,7 +23,7 @@ from ..core.controls import Parting, Provenance
 from ..core.mismatch import channels_of
 from ..introspect import exceptions
 from ..introspect.containers import attributes_of, items_of, leaves_in
-from ..introspect.file_faults import fault_among, fault_of_a_missing
+from ..introspect.file_faults import fault_among, fault_of_a_missing, judge_files
 from ..introspect.files import path_in
 from ..introspect.folders import look_at
 from ..introspect.frames import MISSING, Frame, Secrets, function_name, instance_in, look_up, operands_in
@@ -376,7 +376,11 @@ class LineLog:
                     guards = [it for it in guards if it.number < node.lineno]
                     if own := [it for it in ran if it.number == node.lineno]:
                         is_beside = isinstance(around[-1], ast.If) and around[-1].lineno == node.lineno
-                        return self._at(own[0], "filter", name, _head_of(around[-1])) if is_beside else None
+                        if is_beside:
+                            return self._at(own[0], "filter", name, _head_of(around[-1]))
+                        added = self._inputs(node.value if isinstance(node, ast.AugAssign) else node, own[0])
+                        parts = [it for it in added if ast.unparse(it[0]) != name and it[1] is not None]
+                        return self._walk(*parts[0], own[0], steps) if parts else None
                     if not guards:
                         return None
                     guard = max(guards, key=lambda it: it.number)
@@ -470,7 +474,9 @@ class LineLog:
         if error is None or entry is None or (at := self._lines.get((frame, entry.tb_lineno))) is None:
             return None
         found = self._at(at, "swallowed", "")._replace(swallowed=exceptions.record(error, self._secrets))
-        return found._replace(file=found.file or fault_among(list(at.variables.items()), False))
+        return found._replace(
+            file=judge_files(error)[1] or found.file or fault_among(list(at.variables.items()), False)
+        )
 
     def _source(self, node: ast.AST) -> str:
         return clean(self._secrets.hide(ast.unparse(node).partition("\n")[0]), 100)

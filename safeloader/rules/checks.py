@@ -51,6 +51,10 @@ def _cures(check: Check) -> list[str] | None:
         or (left.is_a_literal and operator != "in")
     ):
         return None
+    if (parts := re.fullmatch(r"(.+) % (.+)", left.text)) and (operator, right.text) == ("==", "0"):
+        return [
+            f"make `{parts[1]}` a multiple of `{parts[2]}`, by padding or resizing the data or with another setting"
+        ]
     if left.is_a_setting and operator == "in" and not right.is_a_setting:
         return [f"have the data or an earlier step give `{right.text}` that entry"]
     if left.is_a_setting and not left.is_a_literal:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from types import CodeType, FunctionType
 
 from ..core.contrast import sides_of
 from ..core.controls import Controls, Parting
 from ..core.failure import Case, Failure, Replay
 from ..core.mismatch import Mismatch, Repair, channels_of
 from ..core.position import Stage
+from ..introspect.containers import attributes_of
 from ..introspect.frames import Frame
+from ..introspect.indexing import locate
 from ..introspect.operands import misfit
 from ..report import Code, Finding
 from . import leads, provenance
@@ -52,6 +55,9 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
             lead.lines,
         )
         findings += [Finding(Code.FOLDER, "note", "\n".join(lead.seen))] if lead.seen else []
+    if not blamed and findings and (unused := _unused_transform(failure, case)):
+        lead = Lead(f"the dataset holds `{unused}`, and none of its methods calls that; apply it in __getitem__")
+        findings[0] = replace(findings[0], help=lead.advice)
     if blamed:
         return _of_samples(failure, case, again, ranked[0] if ranked else None, findings, lines)
     if ranked and ranked[0].field:
@@ -72,6 +78,20 @@ def _behind_the_line(failure: Failure, case: Case, again: Replay, mismatch: Mism
         return None
     is_one = bool(failure.culprits(case.record)) or (failure.shrunk is None and bool(case.record.batches))
     return leads.in_collate_fn(failure, case, again, is_one)
+
+
+def _unused_transform(failure: Failure, case: Case) -> str | None:
+    """Where the samples still hold images."""
+    kinds = [field.type for sample in failure.samples.values() for field in sample.fields]
+    if case.job.is_stream or not ("Image" in kinds or (failure.shrunk and "Image(" in failure.shrunk.outline)):
+        return None
+    dataset = locate(case.job.dataset, case.keys[0]).dataset
+    methods = (it for cls in type(dataset).__mro__ for it in vars(cls).values() if type(it) is FunctionType)
+    codes = [it.__code__ for it in methods if it.__name__ not in ("__init__", "__repr__")]
+    codes += [it for code in codes for it in code.co_consts if isinstance(it, CodeType)]
+    is_read = any("transform" in name or name == "getattr" for code in codes for name in code.co_names)
+    held = (name for name in ("transform", "transforms") if callable(attributes_of(dataset).get(name)))
+    return None if is_read else next((f"self.{name}" for name in held), None)
 
 
 def _of_a_step(failure: Failure, mismatch: Mismatch, found: Finding, again: Replay) -> Verdict | None:

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from ..core.crash_policy import WorkerState, loop_in
-from ..introspect.user_code import place
+from ..introspect.source import repeat_around
+from ..introspect.user_code import is_user_file, place
 from . import provenance
 from .verdict import brief
 
 
 def advice_on_a_retry_loop(seen: WorkerState) -> str | None:
     turns, found = seen.turns, loop_in(seen.stack)
+    for it in seen.stack[:3] if found is None and seen.is_computing else ():
+        if is_user_file(it.file) and (repeat := repeat_around(it.file, it.line)):
+            return (
+                f"the loop at {place(it.file, repeat.lineno)} repeats a stream, and never ends if that gives nothing, "
+                "as in a worker whose share is empty; use fewer workers or more shards, or stop after an empty pass"
+            )
     if found is None or (turns is not None and not turns.tries):
         return None
     file, loop = found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ..core.length import Length
 from ..report import Code, Finding, Report, Where
 from .files import advice_on_a_search, facts_of, is_lost
@@ -51,6 +53,8 @@ def _empty(length: Length) -> tuple[str, str]:
                 f"the test at {skip.place} may let nothing through; compare it with the data, and correct one of them"
             )
         return f"{summary}, since {table} is empty", advice
+    if re.search(r"return 0\b", length.lines[0].source):
+        return f"{summary}, since its __len__ returns 0", "have __len__ return the number of samples"
     return f"{summary}, since its __len__ returns 0", "check the values that __len__ is computed from"
 
 

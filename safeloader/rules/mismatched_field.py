@@ -95,7 +95,8 @@ def finding_on(mismatch: Mismatch, failure: Failure, case: Case) -> Finding:
     )
     culprits, pointed_at = mismatch.culprits(case.record), mismatch.minority
     if cure is not None:
-        pass
+        is_unsure = len(mismatch.minority) > 2 and cure.startswith("one channel")
+        advice = cure + '. If this field is a mask, it is the others that need .convert("L")' * is_unsure
     elif mismatch.aspect in ("shape", "length") and mismatch.alone:
         advice = "collate_fn cannot take a value of this size; fix the sample, or let collate_fn handle it"
         if shortest := shortest_that_collates(mismatch):
@@ -204,7 +205,8 @@ def _particular_advice(aspect: str, odd: Value, usual: Value) -> str | None:
             )
         if odd.family == "image":
             return (
-                "convert the PIL image to a tensor in the dataset's transform (ToTensor), after resizing if sizes vary"
+                "convert the PIL image to a tensor in the dataset's transform (ToTensor), after resizing if sizes "
+                "vary; if the step takes PIL images, pass collate_fn=list"
             )
         if odd.family == "path":
             return "return str(path)"

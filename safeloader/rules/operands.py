@@ -92,15 +92,14 @@ def _past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
         return f"{says}; {_RENUMBER}"
     if any(it.text == "255" or (it.extent and it.extent[1] == 255) for it in facts.values.values()):
         return f"{says}; 255 usually marks what has no label, so leave it out here, or map it to a class if it is one"
-    cure = (
-        f"cap `{key}` if it comes from rounding, or count from 0"
-        if size.split()[0] == str(high)
-        else f"correct `{key}`"
-    )
-    cure += "; if it is an id and not a position, look its position up"
+    if size.split()[0] == str(high) and is_usual(table):
+        return (
+            f"{says}, so it is one past the last. If its numbers start at 1, subtract 1 from all; if it is a point or "
+            f"a box at or past the edge, correct or clip that; if it is a class, make `{table}` larger"
+        )
+    cure = f"correct `{key}`, or look its position up if it is an id"
     if is_usual(table):
-        says += f", as in healthy samples; if such an index is meant, make `{table}` larger, and if not, "
-        return says + cure + ". Or fix the sample" * is_one
+        return f"{says}, as in healthy samples; if such an index is meant, make `{table}` larger, and if not, {cure}"
     return f"{says}; if `{table}` is too short, pad it, and if not, {cure}" + ". Or fix the sample" * is_one
 
 

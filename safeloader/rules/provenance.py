@@ -27,7 +27,7 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
     if found.swallowed is not None:
         first = brief(found.swallowed, 200).removesuffix(".")
         advice = f"an `except` hid an earlier error{at}: {first}. Fix that, or let it be raised"
-        if found.file and os.path.basename(found.file.path) not in found.swallowed.message:
+        if found.file and (found.file.near or os.path.basename(found.file.path) not in found.swallowed.message):
             advice += f". Also, {advice_on(found.file, is_one)[1]}"
     elif found.file and found.kind in ("skipped", "condition", "call"):
         advice = f"the value is {nothing}{at}, where {advice_on(found.file, is_one)[1]}"

@@ -230,7 +230,8 @@ class Evidence:
             yield from limits.wrong_shapes(self._arguments, readings, held)
             yield from suspects.two_lengths(readings, held, message) if not self._arguments else ()
         if is_unknown or about is About.SHAPE:
-            is_checked = (check := self._failure.check) is not None and check.left.value.text == str(held.size)
+            is_checked = isinstance(self._error, AssertionError) or self._failure.check is not None
+            is_checked = is_checked and self._scene is not None and self._scene.reads_the_size(held.size)
             yield from suspects.short_batch(held, self.job, message, about is About.SHAPE or is_checked)
 
     def report(self, again: Answer, studied: Controls | None = None) -> Report:

@@ -19,8 +19,8 @@ from ..core.controls import Controls
 from ..core.failure import Failure
 from ..core.in_hand import Held
 from ..introspect.calls import Argument
-from ..introspect.checks import Check
-from ..introspect.containers import container_family, items_of, parts_of
+from ..introspect.checks import Check, Side
+from ..introspect.containers import Items, container_family, items_of, parts_of
 from ..introspect.exceptions import message_of
 from ..introspect.frames import Frame, LiveFrame, Secrets, function_name, instance_in, look_up, operands_in, source_line
 from ..introspect.operands import SHORTEST, Statement
@@ -117,6 +117,11 @@ class Scene:
         if advice:
             yield Finding(Code.OPERANDS, "note", says, help=advice)
 
+    def reads_the_size(self, size: int) -> bool:
+        check = self._check or ()
+        values = [*self._operands.values(), *(it.value for it in check if isinstance(it, Side))]
+        return any((it.family, it.text) == ("number", str(size)) for it in values)
+
     def makers_of_the_layer(self) -> list[Finding]:
         """The line that gave the failing layer its size."""
         layer = next((instance_in(frame) for frame, _ in self._inside), None)
@@ -180,6 +185,8 @@ class Scene:
         if key and re.search(r"'str' object|not str\b", message):
             says = f"{key} is one of the batch's keys, which is what unpacking a dict or looping over it gives"
             yield says, f"take each field by its name, as in batch[{key}]"
+        elif asked and is_unpacked and (inner := self._inner_misfit(parts)):
+            yield inner, f"unpack as many names as that, or have the dataset or its transform give {asked[1]}"
         elif asked and is_unpacked and parts and len(parts) != int(asked[1]):
             cure = "take each field by its name" if family == "mapping" else "unpack as many names as that"
             yield f"the batch has {has}, and this line unpacks {asked[1]}", f"{cure}, or change {_ITS_MAKER}"
@@ -190,6 +197,15 @@ class Scene:
         elif is_named and family == "sequence" and re.match("(list|tuple) indices must|'(list|tuple)' object", message):
             advice = f"unpack it or take its items by number, and use each by itself; or change {_ITS_MAKER}"
             yield f"the batch is a {describe(held.data).type} of {has}, and not a tensor or a dict", advice
+
+    def _inner_misfit(self, parts: Items) -> str | None:
+        """As in `(first, second), labels = batch`."""
+        outer = next((it for it in ast.walk(self._failed) if isinstance(it, ast.Tuple)), ast.Tuple([]))
+        for (key, part), names in zip(parts.items(), outer.elts, strict=False) if len(parts) == len(outer.elts) else ():
+            has = (describe(part).shape or (describe(part).length,))[0]
+            if isinstance(names, ast.Tuple) and has is not None and has != len(names.elts):
+                return f"batch[{key!r}] has {words.count(has, 'item')}, and this line unpacks {len(names.elts)}"
+        return None
 
     def _uneven_split(self, size: int) -> Iterator[Clash]:
         for name in variables_of(self._failed) if size >= _SMALLEST_TELLING else ():

@@ -266,6 +266,7 @@ NO_FRAME = (
 )
 _IN_COLOUR = '`.convert("RGB")` after opening gives three, as does mode="RGB" in read_image, or IMREAD_COLOR in OpenCV'
 _READERS = {".nii": "nibabel", ".dcm": "pydicom", ".mha": "itk", ".mhd": "itk"}
+_SPLIT_AT_SLASHES = r"""split\(['"]/['"]"""
 _TO_A_TENSOR = r"from_numpy|[tT]ensor\("
 _NEEDS_A_TENSOR = ("Normalize", "RandomErasing", "ConvertImageDtype")
 
@@ -671,6 +672,23 @@ TRAPS = {
         "the shard has no file for this field of the item. If it is the shard's last item, its writer was not closed: "
         "write it again in a `with` block. If all items lack it, ask for a field that they have. To drop such items, "
         "pass handler=webdataset.warn_and_continue to the .to_tuple() or .rename() that asks for it",
+    ),
+    "a Windows path that is split at slashes": Trap(
+        lambda facts: (
+            facts.raised("KeyError", "ValueError", "IndexError")
+            and (facts.made_by(_SPLIT_AT_SLASHES) or _in_a_call_of(facts, _SPLIT_AT_SLASHES))
+            and next(
+                (
+                    name
+                    for it in (*facts.failure.frames[:1], *facts.makers)
+                    for name, v in it.values
+                    if v.family == "text" and re.search(r"\w\\\w.*\.\w+'$", v.text)
+                ),
+                None,
+            )
+        ),
+        "`{}` has backslashes, as paths have on Windows, and the code splits at '/'; take it apart with "
+        "os.path.basename and dirname, or replace the backslashes first",
     ),
     "a key that is nearly right": Trap(_near_key, "{}; spell them alike, with .strip() or .lower() if need be"),
     "an element that is not there": Trap(
