@@ -606,7 +606,7 @@ def test_a_column_of_ids_in_a_table_of_floats():
 
 def test_two_fields_of_other_lengths():
     report = stepped([(torch.zeros(20), torch.zeros(21))] * 8, lambda batch: batch[0][..., None] + batch[1][..., None])
-    assert "batch[1] is float32[8, 21]" in str(report) and "one length in the dataset" in " ".join(str(report).split())
+    assert "21, a size of batch[1]" in str(report) and "one length in the dataset" in " ".join(str(report).split())
 
 
 def encode(batch):
@@ -658,3 +658,15 @@ def test_more_views_than_the_step_unpacks():
         (_, _), _ = batch
 
     assert "batch[0] has 3 items, and this line unpacks 2" in stepped([((0, 1, 2), 0)] * 8, step).summary
+
+
+def test_axes_that_the_step_has_reordered():
+    report = stepped(torch.zeros(8, 3, 6, 6), lambda batch: nn.Conv2d(3, 1, 1)(batch.permute(0, 3, 1, 2)))
+    assert "the step has reordered its axes" in report.summary
+
+
+def test_positions_that_are_counted_for_a_later_field():
+    def step(batch):
+        nn.Embedding(16, 2)(torch.arange(batch[1].shape[1]))
+
+    assert "cut sequences to 16" in str(stepped([(torch.ones(9).long(), torch.ones(20).long())] * 8, step))

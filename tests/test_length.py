@@ -248,3 +248,16 @@ class Added(Items):
 def test_a_search_whose_results_are_added_up(landlock):
     dataset = Added([os.path.join("data", "none")])
     assert "'data/none' does not exist" in str(shuffled(dataset))
+
+
+class Given(Items):
+    def __init__(self, files):
+        self.files = files
+
+    def __len__(self):
+        return len(self.files)
+
+
+def test_a_search_that_the_caller_made():
+    files = glob.glob("data/train/" + "*.jpg")
+    assert "'data/train/*.jpg' matches no file" in shuffled(Given(files)).summary

@@ -3,6 +3,7 @@
 import json
 import plistlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -276,6 +277,7 @@ REFUSED = [
     (number, "1", "1.0", True, "read it with float()"),
     (number, "1", "cat", False, "map the names to numbers"),
     (float, "0.5", "0,5", True, "it has a comma"),
+    (float, "0.5", "\ufeff0.5", True, "utf-8-sig"),
     (float, "0.5", "", True, "it is blank"),
     (record, "1", "\n", True, "skip blank lines"),
     (lambda label: torch.tensor(label), 1, "cat", False, "holds text, and a tensor takes numbers"),
@@ -292,7 +294,7 @@ REFUSED = [
     (lambda mask: torch.nn.functional.one_hot(mask, 2), torch.tensor([1]), torch.tensor([255]), True, "holds 255"),
     (lambda ids: torch.tensor(ids), [1, 2], [1, None], True, "`ids` holds a None"),
     (lambda mask: np.zeros((4, 4))[mask], np.ones((4, 4), bool), np.ones((4, 4, 3), bool), False, "read that as grey"),
-    (lambda rows: np.loadtxt(rows), ["1 2"], ["1,2"], False, "delimiter=','"),
+    (lambda rows: np.loadtxt(rows), ["1 2"], ["1,2"], False, "has ',' in it"),
     (lambda wave: np.split(wave, 4), np.zeros(8), np.zeros(3), True, "`wave` is smaller than in healthy samples"),
     (lambda wave: np.split(wave, 4), np.zeros(8), np.zeros(9), True, "`wave` is larger than in healthy samples"),
     (of_a_type, np.zeros(1), [0], False, "to be of the type np.ndarray"),
@@ -543,3 +545,38 @@ def test_the_near_name_of_a_file_whose_error_is_swallowed(tmp_path):
             return None
 
     assert ".strip()" in told(read)[1]
+
+
+def test_a_keyword_that_a_call_in_collate_fn_lacks():
+    def process(samples):
+        return samples
+
+    def collate(samples):
+        return process(samples, train=True)
+
+    assert "it has no parameter train" in told(float, collate_fn=collate)[1]
+
+
+def test_a_missing_file_whose_none_became_an_array(tmp_path):
+    def imread(path):
+        pass
+
+    def load(index):
+        path = str(tmp_path / "none" / "0.png")
+        image = SimpleNamespace(imread=imread).imread(path)
+        pixels = np.array(image, np.float32)
+        pixels -= np.ones(3)
+
+    assert "there is no folder" in told(load)[1]
+
+
+class Pairs(Items):
+    def __getitem__(self, index):
+        image = np.zeros(20 if index != 5 else 12)
+        return image[8:16]
+
+
+def test_pairs_from_lists_of_other_lengths():
+    dataset = Pairs(12)
+    dataset.inputs, dataset.targets = ["a.png"] * 13, ["b.png"] * 12
+    assert "self.inputs has 13 files and self.targets has 12" in told(dataset)[1]

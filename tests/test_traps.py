@@ -303,6 +303,7 @@ PROGRAMS = {
     "three channels": masks,
     "a choice among sequences": lambda _, fixed: len(choose((None, (0.1, None)), fixed) or ()) * 0,
     "an array's size": width,
+    "text that is decoded again": lambda index, fixed: str(index) if fixed else str(index).decode(),
     "a Windows path that is split at slashes": class_of,
     "floats for Pillow": lambda _, fixed: Image.fromarray(np.zeros((4, 4, 3), "uint8" if fixed else "float32")).size,
     "a pickle that is not allowed": pickled,

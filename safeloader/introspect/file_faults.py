@@ -19,6 +19,7 @@ from .containers import items_of
 from .exceptions import chain_of, message_of
 from .files import HOLDS_MANY, Named, path_in, paths_among
 from .frames import LiveFrame, live_frames, telling_frames, values_on_the_line
+from .values import describe
 
 _MOST_FILES = 3
 _MOST_LISTED = 20_000
@@ -102,8 +103,15 @@ def judge_files(error: BaseException, more: Sequence[str] = ()) -> tuple[tuple[s
         for frame, line in reversed(told[-10:])
         for item in (*values_on_the_line(frame, line), *frame.f_locals.items())
     ]
+    # np.array makes an array without axes of OpenCV's None, and that fails only later.
+    has_none = any(
+        "imread" in it.f_code.co_names and any(v is None for v in it.f_locals.values()) for it, _ in told[-1:]
+    )
+    support = FileNotFoundError() if has_none and any(describe(it).shape == () for _, it in nearest) else error
     read = paths_among(_with_their_items(nearest), error)
-    paths = list(dict.fromkeys([*read, *paths_among(_with_their_items(rest), error)]))[: 2 * _MOST_FILES] or list(more)
+    paths = list(dict.fromkeys([*read, *paths_among(_with_their_items(rest), error), *paths_among(rest, support)]))[
+        : 2 * _MOST_FILES
+    ] or list(more)
     named = [path for path in paths if os.path.basename(path) in said or ascii(os.path.basename(path))[1:-1] in said]
     code = {name for frame, _ in told[-3:] for name in frame.f_code.co_names}
     faults = [fault for path in paths if (fault := _fault_of(path, said, code, path in named or read == [path]))]

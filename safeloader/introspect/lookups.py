@@ -17,7 +17,7 @@ from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple, cast
 
-from ..report.sanitize import clean
+from ..report.sanitize import clean, is_secret_name
 from .containers import attributes_of, container_family, derives_from, items_of
 from .exceptions import message_of
 from .frames import MISSING, Frame, Secrets, live_frames, operands_in, source_line
@@ -224,16 +224,18 @@ def in_a_store(error: BaseException, frame: FrameType, secrets: Secrets) -> Abse
     """One such as an HDF5 or npz file, whose error is a sentence about the key. Only a second run may ask it."""
     around, names = statements_around(frame, frame.f_lineno) if type(error) is KeyError else [], namespace_of(frame)
     for read in (it for statement in around[-1:] for it in ast.walk(statement) if isinstance(it, ast.Subscript)):
+        if not isinstance(read.ctx, ast.Load) or is_secret_name(ast.unparse(read.value).rstrip("sS")):
+            continue
         store, key = cast(Any, evaluated(read.value, names)), evaluated(read.slice, names)
         is_a_store = isinstance(store, Mapping) and not isinstance(store, dict) and store is not os.environ
-        if is_a_store and type(key) is str and key not in store:
+        if is_a_store and type(key) is str and key in message_of(error) and key not in store:
             keys = list(islice(store.keys(), _MOST_KEYS))
             near = next((it for it in keys if _bare(it) == _bare(key)), None)
             return Absent(
                 "key",
                 key_text(secrets.hide(key)),
                 clean(ast.unparse(read.value), 60),
-                near=near and key_text(near),
+                near=near and secrets.hide(key_text(near)),
                 present=tuple(secrets.hide(key_text(it)) for it in keys[:_MOST_SHOWN]),
                 total=len(keys),
                 is_shared=not isinstance(read.slice, ast.Constant),

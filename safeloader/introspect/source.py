@@ -253,3 +253,15 @@ def _tries_again(node: ast.AST) -> bool:
     if isinstance(node, ast.ExceptHandler):
         return not any(isinstance(it, ast.Raise | ast.Break | ast.Return) for it in ast.walk(node))
     return isinstance(node, ast.Continue) or (isinstance(node, ast.Call) and "rand" in ast.unparse(node.func))
+
+
+def never_reads(instance: object, word: str) -> bool:
+    """No method of the user's reads an attribute with this word in its name, or hands the instance on."""
+    methods = (it for cls in type(instance).__mro__ for it in vars(cls).values() if type(it) is FunctionType)
+    users = [definition_of(it.__code__) for it in methods if is_user_file(it.__code__.co_filename)]
+    nodes = [it for function in filter(None, users) for it in ast.walk(function)]
+    reads = [it.attr for it in nodes if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Load)]
+    calls = (it for it in nodes if isinstance(it, ast.Call) and called_name(it) not in ("super", "__init__"))
+    is_handed_on = any(ast.unparse(given) == "self" for call in calls for given in call.args)
+    has_own_item = any(it and it.name == "__getitem__" for it in users) and "__getitem__" not in reads
+    return has_own_item and None not in users and not is_handed_on and not any(word in it for it in reads)

@@ -105,8 +105,6 @@ class Experiments:
         """`error` is from a run on these copies, and `start` is the random state just before its sample."""
         statement, secrets = Statement.of(error), Secrets.of(error)
         found = Controls(loads_as=self._loads_as())
-        if isinstance(error, TypeError) and (innermost := Statement.of(error, in_any_code=True)):
-            found = found._replace(wrong_call=innermost.wrong_call() or (statement and statement.wrong_call()))
         found = self._with_operands(found, error, statement, secrets)
         yield (found := found._replace(stretch=self._stretch()))
         others = self._other_keys()
@@ -161,6 +159,8 @@ class Experiments:
     def _with_operands(
         self, found: Controls, error: BaseException, statement: Statement | None, secrets: Secrets
     ) -> Controls:
+        if isinstance(error, TypeError) and (innermost := Statement.of(error, in_any_code=True)):
+            found = found._replace(wrong_call=innermost.wrong_call() or (statement and statement.wrong_call()))
         with self._random.rewound(), contextlib.suppress(Exception):
             found = found._replace(check=check_behind(error, secrets, evaluated))
         if statement is None:

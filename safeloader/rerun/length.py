@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import linecache
 import os
 import re
@@ -12,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
@@ -31,17 +32,16 @@ from ..introspect.frames import (
     live_frames,
     source_line,
     telling_frames,
-    values_on_the_line,
 )
-from ..introspect.origins import makers_of
-from ..introspect.source import Filling, Search, arguments_of, definition_of, evaluate, fillings_of
+from ..introspect.origins import Made, makers_of
+from ..introspect.source import Filling, Search, arguments_of, definition_of, evaluate, fillings_of, searches_in
 from ..introspect.user_code import is_user_class, is_user_file, place
 from ..introspect.values import Value, describe
 from ..report.sanitize import clean, is_secret_name
 from .rebuild import why_it_is_empty
 
 _DEEPEST = 20
-_MOST_PARTS = 50
+_MOST_PARTS, _MOST_VARIABLES = 50, 500
 _MOST_LINES = 4
 _MOST_PLACES = 2
 
@@ -157,13 +157,19 @@ def _described(
         fillings = [filling for name in empty or read for filling in fillings_of(subject, name, arguments)]
         behind = {line.place: line for filling in fillings for line in _lines_of(filling, secrets)}
         lines += list(behind.values())[-_MOST_LINES:]
-        lines += [] if behind or fault != "empty" else _made_by_a_caller(subject, callers, secrets)
+        given = [*(attributes[name] for name in empty), subject] if fault == "empty" and not behind else []
+        made = [it for table in given for it in _made_by_a_caller(table, callers)][:1]
+        lines += [it.as_a_frame(secrets) for it in made]
         named = [name for line in behind.values() for name, _ in line.values]
         empty = empty or [
             name for name in attributes if f"len(self.{name})" in named and _length_of(attributes[name]) == 0
         ]
         if (fault == "empty" or empty) and not wrapped:
             searches = [search for filling in fillings for search in filling.searches()]
+            for it in made:
+                searches += searches_in(
+                    [cast(ast.Assign, it.assignment).value], functools.partial(evaluate, names=it.names)
+                )
             searches = searches or list(_paths_among(arguments | attributes))
     places = []
     for search in list(dict.fromkeys(searches))[:_MOST_PLACES]:
@@ -187,12 +193,10 @@ def _callers(error: BaseException) -> list[LiveFrame]:
     return [*traceback.walk_stack(sys._getframe()), *live_frames(error)[::-1]]
 
 
-def _made_by_a_caller(subject: object, callers: list[FrameType], secrets: Secrets) -> list[Frame]:
+def _made_by_a_caller(value: object, callers: list[FrameType]) -> Iterator[Made]:
     for frame in (it for it in callers if is_user_file(it.f_code.co_filename)):
-        names = (name for name, value in values_on_the_line(frame, frame.f_lineno) if value is subject)
-        for made in (made for name in names for made in makers_of(name, [(frame, frame.f_lineno)])):
-            return [made.as_a_frame(secrets)]
-    return []
+        for name in (name for name, it in list(frame.f_locals.items())[:_MOST_VARIABLES] if it is value):
+            yield from islice(makers_of(name, [(frame, frame.f_lineno)]), 1)
 
 
 def _length_of(value: Any) -> int | None:

@@ -37,7 +37,6 @@ _MOST_OPERANDS, _MOST_FIELDS, _MOST_SWAPPED = 6, 8, 6
 _NOT_FOR_A_BATCH = (
     "[int(it) for it in {}]",
     "Path({})",
-    "{}.encode()",
     "int({})",
     "[float(it) for it in {}]",
     "str({})",
@@ -94,13 +93,12 @@ _CONVERSIONS = (
     _Conversion("float({})", lambda it: type(it) is str),
     _Conversion("str({})", lambda it: describe(it).family == "path" or isinstance(it, int | np.integer)),
     _Conversion("Path({})", lambda it: type(it) is str and os.path.exists(it)),
-    _Conversion("{}.encode()", lambda it: type(it) is str),
     _Conversion("{}.decode()", lambda it: isinstance(it, bytes)),
     _Conversion("[it.decode() for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is bytes),
     _Conversion("[int(it) for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is str),
     _Conversion("[float(it) for it in {}]", lambda it: type(it) in (list, tuple) and it and type(it[0]) is str),
     _Conversion("{}.item()", lambda it: isinstance(it, np.generic) or describe(it).shape in ((), (1,))),
-    _Conversion("list({})", lambda it: isinstance(it, KeysView | ValuesView | set | range | tuple | map | zip)),
+    _Conversion("list({})", lambda it: isinstance(it, KeysView | ValuesView | set | range | tuple)),
     _Conversion("np.ascontiguousarray({})", lambda it: _array(it) and not it.flags.c_contiguous),
     _Conversion("{}.astype(np.uint8)", lambda it: _is("array", "[bif]")(it) and _holds_whole_numbers(it, 0, 255)),
     _Conversion("{}.astype(np.int64)", lambda it: _array(it) and _holds_whole_numbers(it)),
@@ -241,10 +239,6 @@ def _suits(conversion: _Conversion, values: list[object], number: int, error: Ba
     is_a_cast = conversion.code.startswith(("{}.astype", "{}.long", "{}.float"))
     if isinstance(values[number], bool | np.bool_):
         return False  # the text of False is true
-    if conversion.code == "{}.encode()":
-        return "bytes" in message_of(error)  # bytes pass for a list of numbers
-    if type(values[number]) in (map, zip):
-        return type(values[number]).__name__ in message_of(error)  # one that is used up passes for an empty list
     if is_a_cast and describe(values[number]).dtype == "bool" and isinstance(error, IndexError):
         return False  # a mask would become positions
     if isinstance(failed, ast.expr):

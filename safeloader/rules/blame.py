@@ -34,7 +34,7 @@ class Blame(NamedTuple):
 
 
 def blame(failure: Failure, case: Case, controls: Controls) -> Blame | None:
-    rules = (_index, _call, _retries, _everyone, _partner, _branch, by_chance, _numbering, in_a_stretch, _many)
+    rules = (_index, wrong_call, _retries, _everyone, _partner, _branch, by_chance, _numbering, in_a_stretch, _many)
     return next(filter(None, (rule(failure, case, controls) for rule in rules)), None)
 
 
@@ -56,7 +56,7 @@ def _index(failure: Failure, case: Case, controls: Controls) -> Blame | None:
     return Blame(Code.WRONG_INDEX_TYPE, headline, evidence, advice, overrules=True)
 
 
-def _call(failure: Failure, case: Case, controls: Controls) -> Blame | None:
+def wrong_call(failure: Failure, case: Case, controls: Controls) -> Blame | None:
     if (wrong := controls.wrong_call) is None or (controls.passed and not wrong.is_callable):
         return None
     advice = "make the call and the function's parameters agree"

@@ -11,9 +11,11 @@ from ..introspect.checks import Check, Side
 from .verdict import in_words, listed
 
 _OF_AXES = re.compile(r"\.ndim$|\.(n?dim|ndimension)\(\)$|^len\(.*\.(shape|size\(\))\)$")
-_OF_A_SIZE = re.compile(r"len\b|shape|size|width|height|frames|duration|length|(^|[._])[hw]\d?$", re.I)
+_OF_A_SIZE = re.compile(
+    r"len\b|(^|[._])(n|num)_|count|shape|size|width|height|frames|duration|length|(^|[._])[hw]\d?$", re.I
+)
 _OF_A_RATE = re.compile(r"(^|[._])(sr|fs|(sample|frame)?rate)\b", re.I)
-_OF_A_LABEL = re.compile(r"label|class|cls|target|token|(^|[._])(ids?|idx|index|ind|y)\b", re.I)
+_OF_A_LABEL = re.compile(r"label|class|cls|target|token|(^|[._])(ids?|idx|index|ind)\b", re.I)
 _OF_NO_DATA = re.compile(r"tries|attempt|retry|timeout|status|returncode|version", re.I)
 
 
@@ -41,7 +43,8 @@ def _cures(check: Check) -> list[str] | None:
     left, operator, right, _ = check
     if _OF_NO_DATA.search(left.text):
         return None
-    if _OF_A_LABEL.search(left.text) and not _OF_A_SIZE.search(left.text) and operator[0] in "<>":
+    is_whole = "int" in (left.value.dtype or left.value.type)
+    if is_whole and _OF_A_LABEL.search(left.text) and not _OF_A_SIZE.search(left.text) and operator[0] in "<>":
         return ["map the values into that range, as when they start at 1 or hold 255", "allow for more of them"]
     if _OF_A_SIZE.search(right.text) and not (right.is_a_setting or _OF_A_SIZE.search(left.text) or "in" in operator):
         left, operator, right, _ = check.turned()
@@ -64,7 +67,9 @@ def _cures(check: Check) -> list[str] | None:
     wanted = right.value.text
     if operator == "in":
         return ["correct it in the data, or map it to one of those", *setting]
-    if left.text.endswith(".mode") and left.value.text.strip("'")[0] in "PIF":  # converting those changes the values
+    if (
+        left.text.endswith(".mode") and left.value.text.strip("'")[0] in "PIF" and "RGB" not in wanted
+    ):  # converting those changes the values
         return ["for a mask, take its numbers with np.array() and save those in that mode", "let the check accept it"]
     if left.text.endswith(".mode") and right.is_a_setting:
         return [f"call .convert({wanted}) on the image after opening it", "save the files in that mode"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from types import CodeType, FunctionType
 
 from ..core.contrast import sides_of
 from ..core.controls import Controls, Parting
@@ -13,9 +12,11 @@ from ..core.failure import Case, Failure, Replay
 from ..core.mismatch import Mismatch, Repair, channels_of
 from ..core.position import Stage
 from ..introspect.containers import attributes_of
+from ..introspect.files import unequal_lists_of_files
 from ..introspect.frames import Frame
 from ..introspect.indexing import locate
 from ..introspect.operands import misfit
+from ..introspect.source import never_reads
 from ..report import Code, Finding
 from . import leads, provenance
 from .blame import by_chance, in_a_stretch, is_short, librarys_advice
@@ -55,6 +56,10 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
             lead.lines,
         )
         findings += [Finding(Code.FOLDER, "note", "\n".join(lead.seen))] if lead.seen else []
+    if is_cut and (lists := unequal_lists_of_files(locate(case.job.dataset, case.keys[0]).dataset)):
+        has = " and ".join(f"self.{name} has {count:,} files" for name, count in lists)
+        advice = f"{has}; if they are paired by position, later pairs do not belong together, so pair them by name"
+        findings[0] = replace(findings[0], help=f"{advice}. If not, {findings[0].help}")
     if not blamed and findings and (unused := _unused_transform(failure, case)):
         lead = Lead(f"the dataset holds `{unused}`, and none of its methods calls that; apply it in __getitem__")
         findings[0] = replace(findings[0], help=lead.advice)
@@ -86,12 +91,8 @@ def _unused_transform(failure: Failure, case: Case) -> str | None:
     if case.job.is_stream or not ("Image" in kinds or (failure.shrunk and "Image(" in failure.shrunk.outline)):
         return None
     dataset = locate(case.job.dataset, case.keys[0]).dataset
-    methods = (it for cls in type(dataset).__mro__ for it in vars(cls).values() if type(it) is FunctionType)
-    codes = [it.__code__ for it in methods if it.__name__ not in ("__init__", "__repr__")]
-    codes += [it for code in codes for it in code.co_consts if isinstance(it, CodeType)]
-    is_read = any("transform" in name or name == "getattr" for code in codes for name in code.co_names)
-    held = (name for name in ("transform", "transforms") if callable(attributes_of(dataset).get(name)))
-    return None if is_read else next((f"self.{name}" for name in held), None)
+    held = [name for name in ("transform", "transforms") if callable(attributes_of(dataset).get(name))]
+    return f"self.{held[0]}" if held and never_reads(dataset, "transform") else None
 
 
 def _of_a_step(failure: Failure, mismatch: Mismatch, found: Finding, again: Replay) -> Verdict | None:

@@ -14,6 +14,7 @@ from ..introspect.frames import Frame
 from ..introspect.operands import SHORTEST
 from ..introspect.values import describe
 from . import differences, files, lookups, operands, provenance
+from .blame import wrong_call
 from .traps import Facts, trap_in
 from .verdict import Lead, in_words, listed, values_read
 
@@ -115,6 +116,8 @@ def in_collate_fn(failure: Failure, case: Case, again: Replay, is_one: bool) -> 
     facts = facts_of(failure, case, again)._replace(is_common=not is_one, collate_fn=case.job.collate_fn)
     if cure := trap_in(facts._replace(differing=[it for it in facts.differing if it[0]], signs=Signs()))[1]:
         lead = Lead(cure)
+    elif call := wrong_call(failure, case, controls):
+        lead = Lead(f"{call.evidence}; {call.advice}")
     elif failure.file_fault:
         lead = Lead(files.advice_on(failure.file_fault, is_one)[1])
     elif found := lead_in(facts, case, controls, is_one):

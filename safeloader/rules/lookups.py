@@ -22,7 +22,6 @@ _SUCCESSORS = {
     r"(DataFrame|Series)\.append": "use pd.concat",
     r"(DataFrame|Series|dict)\.iteritems": "use .items()",
     r"(FreeTypeFont|ImageDraw)\.(get|text)size": r"use .\2bbox(), which gives left, top, right and bottom",
-    r"str\.decode": "this is text already, as it is since Python 3; leave out .decode()",
     r"Dataset\.value": "use [()] to read an h5py dataset",
     r"Element\.getchildren": "use list(element)",
     r"\w+\.next": "call next() on it",

@@ -53,7 +53,7 @@ def too_few_axes(facts: Facts, is_one: bool) -> str | None:
         if len(_numbers(order[1])) < len(value.shape or ()):
             return f"`{name}` is {value.text}, and this line orders fewer axes; drop a spare one, or name them all"
     cure = "see where it loses one, as by squeeze() or a sum, and keep that axis there"
-    if len(value.shape or ()) == 1 and re.search(r"wav|audio|sig|sound", name, re.I):
+    if len(value.shape or ()) == 1 and re.search(r"wav|audio|\bsig(nal)?\b|sound", name, re.I):
         cure = f"if it is a mono recording, handle that too, or read it with always_2d=True; if not, {cure}"
     if len(value.shape or ()) == 2 + (facts.failure.stage is Stage.STEP):
         cure = (
@@ -69,6 +69,8 @@ def too_many_axes(facts: Facts, is_one: bool) -> str | None:
             cure = (
                 "squeeze it if its size is 1; if it counts crops or frames, fold it into the first with .flatten(0, 1)"
             )
+            if (value.shape or ())[-1:] in ((3,), (4,)):
+                cure = f"if it is the last, for colours, convert the images to grey; else {cure}"
             return f"`{name}` is {value.text}, and this line takes {told[1]} axes; see which is spare, and {cure}"
     return None
 

@@ -15,12 +15,19 @@ def no_number(facts: Facts, is_one: bool) -> str | None:
     told = re.search(r"(int\(\) with base \d+|string to float): (?:np\.str_\()?b?'(.*)'", facts.message)
     if told is None:
         row = re.search(r"convert string '[-\d.e]+([,;|]).*' to \w+ at row", facts.message)
-        return row and f"the file's values are separated by '{row[1]}'; pass delimiter='{row[1]}', or convert the files"
+        if row is None or "delimiter" in facts.source:
+            return None
+        cure = f"if it separates the values, pass delimiter='{row[1]}'" + "; if it is a decimal one, replace it" * (
+            row[1] == ","
+        )
+        return f"a value in the file has '{row[1]}' in it; {cure}"
     text = f"'{told[2]}'"
     name = facts.named(lambda value: value.text == text)
     says = f"{f'`{name}`' if name else 'the text'} is {text if name else 'not a number'}"
     if re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?\s*", told[2]):
         return f"{says}, which has a decimal point; read it with float(), and round that if need be"
+    if told[2].startswith(("\\ufeff", "\xef\xbb\xbf")):
+        return f"{says}: it starts with a byte order mark; open the file with encoding='utf-8-sig'"
     if re.fullmatch(r"-?\d+,\d+", told[2]):
         return f"{says}: it has a comma. If that is a decimal one, replace it with a point; if not, split there"
     if not told[2].replace("\\n", "").strip():

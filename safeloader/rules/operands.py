@@ -90,7 +90,10 @@ def _past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
     says = f"`{key}` reaches {high}, but {has}"
     if re.search(r"eye\(|identity\(", table):
         return f"{says}; {_RENUMBER}"
-    if any(it.text == "255" or (it.extent and it.extent[1] == 255) for it in facts.values.values()):
+    is_of_labels = re.search(r"label|class|cls|mask|seg|target|gt", f"{key} {table}", re.I) and size.split()[0] != str(
+        high
+    )
+    if is_of_labels and any(it.text == "255" or (it.extent and it.extent[1] == 255) for it in facts.values.values()):
         return f"{says}; 255 usually marks what has no label, so leave it out here, or map it to a class if it is one"
     if size.split()[0] == str(high) and is_usual(table):
         return (
@@ -107,6 +110,7 @@ def _as_long_in_healthy_samples(table: str, controls: Controls) -> str | None:
     own, usual = controls.sizes or {}, controls.healthy_sizes
     for name, value in own.items() if table in own and len(usual) > 2 else ():
         is_a_twin = all(name in it and table in it and it[name].length == it[table].length for it in usual)
+        is_a_twin &= len({it[name].length for it in (own, *usual) if name in it}) > 1  # and no constant
         if is_a_twin and (value.length or 0) > (own[table].length or 0):
             return f"`{name}` has {value.length}"
     return None

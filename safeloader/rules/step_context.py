@@ -43,7 +43,8 @@ _INTO_A_TENSOR = {
     "If it is to stay text, as a file's name is, take its items one by one",
     "bytes": "call .decode() on it in __getitem__",
     "Tensor": "have __getitem__ return it as one tensor, since default_collate turns a list into a tensor for each "
-    "position. If collate_fn made the list, stack it there, or handle each item by itself",
+    "position. If collate_fn made the list, stack it there, or handle each item by itself; of a pair such as "
+    "(tokens, lengths), pass just the part that is meant",
 }
 _NEEDS_ONE = re.compile(r"converted to Scalar|one element|single element|more than one value|length-1 arrays")
 _ITS_MAKER = "what __getitem__ or collate_fn returns"
@@ -116,6 +117,9 @@ class Scene:
         says, _, advice = (text or "").partition("; ")
         if advice:
             yield Finding(Code.OPERANDS, "note", says, help=advice)
+
+    def operand_shapes(self) -> list[tuple[int, ...]]:
+        return [it.shape for it in self._operands.values() if it.shape]
 
     def reads_the_size(self, size: int) -> bool:
         check = self._check or ()

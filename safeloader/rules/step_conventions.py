@@ -22,8 +22,9 @@ def broken(readings: Sequence[Reading], held: Held, message: str, code: str) -> 
     for reading in readings:
         found = {p: it for p, value in enumerate(reading.values) if (it := _fault(reading, value, message, code))}
         family, name = reading.values[0].family, reading.field.name
-        is_one_of_many = family != "tensor" and sum(it.values[0].family == family for it in readings) > 1
-        if found and not (is_one_of_many and not (name and re.search(rf"\b{re.escape(name)}\b", code))):
+        is_named = bool(name and re.search(rf"\b{re.escape(name)}\b", code))
+        is_the_only = not name and sum(it.values[0].family == family for it in readings) == 1
+        if found and (family == "tensor" or is_named or is_the_only):
             kind, says, advice = next(iter(found.values()))
             positions = list(found) if reading.field.whole is None and 2 * len(found) <= held.size else []
             yield suspect(kind, says, reading, positions, held, advice)

@@ -245,6 +245,15 @@ def _cure(breach: Breach, extent: Range, outside: torch.Tensor, model: torch.nn.
     if argument.limit is None:
         return "bring the targets into 0..1; for more than two classes use CrossEntropyLoss, and for amounts MSELoss"
     if argument.role == "embedding":
+        if (
+            breach.match is None
+            and low >= 0
+            and len(breach.values) == high - low + 1 > argument.limit - low > _MOST_SHARP
+        ):
+            return (
+                "these count up without a gap, as positions do; if so, a sequence is longer than the table: cut it in "
+                "the dataset, leave it out, or build the table for a greater length"
+            )
         if low < 0 and breach.match is None:
             return "the step computes these ids; see which of the batch's values make one negative"
         if low < 0:
@@ -404,6 +413,8 @@ def too_long(
 ) -> Iterator[Finding]:
     """Ids longer than the model's table of positions. A mask, or the padding, tells whose they are."""
     rows = [it for it in readings if it.values[0].dtype == "int64" and len(it.values[0].shape or ()) == 2]
+    counted = [len(it.values) for it in breaches if it.match is None and bool((it.values.diff() == 1).all())]
+    rows.sort(key=lambda it: (it.values[0].shape or (0, 0))[1] not in counted)
     if not rows or rows[0].field.shares is None or rows[0].field.whole is None:
         return
     length = rows[0].field.whole.shape[1]

@@ -97,6 +97,10 @@ def of_a_layer(layer: Any, has: Shape, inputs: Inputs, field: str | None) -> Cla
     if not inputs.is_first:
         return says, f"earlier batches passed, so {inputs.or_resize}"
     rebuild = f"build the layer with {setting}={has[axis]}"
+    for path, shape in inputs.shapes if not field and len(has) > 3 else ():
+        if sorted(shape) == sorted(has) and shape[axis] == needs:
+            advice = "leave out the permute or rearrange in between, or have the dataset give the order that it expects"
+            return f"{says}; {path} is {list(shape)}, which fits, and the step has reordered its axes", advice
     if len(others := [number for number in range(1, len(has)) if has[number] == needs]) == 1:
         move = f".movedim({others[0]}, {axis})"
         return (

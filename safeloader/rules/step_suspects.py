@@ -24,6 +24,7 @@ from ..introspect.values import Value, flaw_in, show_range, spanning
 from ..report import Code, Finding, words
 from ..report.indices import show_indices
 from . import lookups
+from .verdict import listed
 
 _FAR = 8
 _BOOKKEEPING = re.compile(r"(^|_)(u?id|idx|idxs|index|indices|ptr|batch|len|lens|lengths?|sizes?|shape|area|count)$")
@@ -373,19 +374,22 @@ def size_of_an_earlier_batch(
             return
 
 
-def two_lengths(readings: Sequence[Reading], held: Held, message: str) -> Iterator[Finding]:
+def two_lengths(
+    readings: Sequence[Reading], held: Held, message: str, operands: Sequence[tuple[int, ...]]
+) -> Iterator[Finding]:
     """The error sets two sizes against each other, and each is that of another field."""
     told = re.search(r"tensor a \((\d+)\) must match the size of tensor b \((\d+)\)", message)
     sizes = [int(it) for it in told.groups() if int(it) > _FAR] if told else []
     wholes = [(it, (it.values[0].shape or ())[1:]) for it in readings if it.field.whole is not None]
     owners = [[it for it, shape in wholes if size in shape and not {*sizes} <= {*shape}] for size in sizes]
-    if len(owners) == 2 and all(owners):
-        one, other = owners[0][0], owners[1][0]
-        says = f"is {one.values[0].text}, and {other.field.path} is {other.values[0].text}; the error sets {sizes[0]} "
+    is_of_the_model = any(len(it) < 2 or it[0] == 1 != held.size for it in operands if {*it} & {*sizes})
+    if len(owners) == 2 and all(owners) and not is_of_the_model:
+        one, other = (listed([it.field.path for it in fields], 3) for fields in owners)
+        says = f"the error sets {sizes[0]}, a size of {one}, against {sizes[1]}, a size of {other}"
         advice = (
-            "if the two belong together, give them one length in the dataset: look for what drops or adds items in one"
+            "if this line joins such fields, give them one length in the dataset: see what drops or adds items in one"
         )
-        yield suspect(Code.SHAPE_MISMATCH, f"{says}against {sizes[1]},", one, [0] * (held.size == 1), held, advice)
+        yield Finding(Code.SHAPE_MISMATCH, "warning", says, owners[0][0].field.path, help=advice)
 
 
 def unlike_another_loop(own: dict[str, Value], others: Sequence[dict[str, Value]]) -> Iterator[Finding]:
@@ -428,7 +432,7 @@ def batches_of_batches(held: Held, job: Job) -> Iterator[Finding]:
 def short_batch(held: Held, job: Job, message: str, is_about_shapes: bool) -> Iterator[Finding]:
     usual = getattr(job.sampler, "batch_size", None) or 1
     if not job.batched or is_whole(held.indices):
-        if held.number and "more than 1 value per channel" in message:
+        if held.number and is_whole(held.indices) and "more than 1 value per channel" in message:
             advice = "BatchNorm cannot train on one sample; have what makes the batches drop the last (drop_last=True)"
             yield Finding(Code.BATCH_OF_ONE, "warning", "this is a batch of one sample", help=advice)
         return

@@ -598,8 +598,12 @@ TRAPS = {
         "{}, and is not set for those channels; leave it out for such data, set it for them, or convert to RGB",
     ),
     "a file that is closed": Trap(
-        lambda facts: re.search(
-            r"closed file|identifier is not of|invalid (\w+ )?identifier|not a (dataset|loc)", facts.message, re.I
+        lambda facts: (
+            re.search(r"(on|of) closed file|closed image", facts.message)
+            or (
+                "".join(facts.failure.calls[-1:]).startswith("h5py.")
+                and re.search(r"identifier|[Nn]ot a (dataset|loc)", facts.message)
+            )
         ),
         "this reads from a file that is closed by now. Read all of it inside the `with` block (.load() or .convert() "
         "for a PIL image, [()] for h5py), or open the file where it is read",
@@ -746,6 +750,10 @@ TRAPS = {
         "`{}` cannot be imported; install its package, or add its folder to sys.path. A pickle needs the modules that "
         "it was written with",
         is_the_codes=True,
+    ),
+    "text that is decoded again": Trap(
+        lambda facts: facts.is_common and facts.message == "'str' object has no attribute 'decode'",
+        "this is text already, as it is since Python 3 and in h5py's attributes; leave out .decode()",
     ),
     "text in another encoding": Trap(
         lambda facts: facts.raised("UnicodeDecodeError"),
