@@ -41,28 +41,11 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
     if ranked and (verdict := _of_a_step(failure, ranked[0], fields[0], again)):
         return verdict
     findings = fields + _smallest_set(failure, case)
-    lines: Sequence[Frame] = ()
-    aspect = ranked[0].aspect if ranked else None
-    is_cut = ranked and not ranked[0].alone and (source := again.controls.provenance) and source.asked
-    if (
-        (aspect in ("none", "empty") or is_cut)
-        and (lead := _behind_nothing(fields[0], again.controls, bool(blamed)))
-        and "__len__" not in (fields[0].help or "")
-    ):
-        findings[0], lines = replace(fields[0], help=lead.advice), lead.lines
-    elif (lead := _behind_the_line(failure, case, again, ranked[0] if ranked else None)) and findings:
-        findings, lines = (
-            [replace(findings[0], help=lead.advice), *(replace(it, help=None) for it in findings[1:])],
-            lead.lines,
-        )
+    lead = _lead(failure, case, again, ranked[0] if ranked else None, fields[0] if fields else None)
+    lines = lead.lines if lead else ()
+    if lead and findings:
+        findings = [replace(findings[0], help=lead.advice), *(replace(it, help=None) for it in findings[1:])]
         findings += [Finding(Code.FOLDER, "note", "\n".join(lead.seen))] if lead.seen else []
-    if is_cut and (lists := unequal_lists_of_files(locate(case.job.dataset, case.keys[0]).dataset)):
-        has = " and ".join(f"self.{name} has {count:,} files" for name, count in lists)
-        advice = f"{has}; if they are paired by position, later pairs do not belong together, so pair them by name"
-        findings[0] = replace(findings[0], help=f"{advice}. If not, {findings[0].help}")
-    if not blamed and findings and (unused := _unused_transform(failure, case)):
-        lead = Lead(f"the dataset holds `{unused}`, and none of its methods calls that; apply it in __getitem__")
-        findings[0] = replace(findings[0], help=lead.advice)
     if blamed:
         return _of_samples(failure, case, again, ranked[0] if ranked else None, findings, lines)
     if ranked and ranked[0].field:
@@ -71,6 +54,22 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
     first = Finding(Code.COLLATE_RAISED, "error", summary, help=lead.advice if lead else None)
     rest = [replace(it, help=None) if lead else it for it in findings[len(ranked) :]]
     return Verdict("collate", summary, [first, *rest], makers=lines)
+
+
+def _lead(failure: Failure, case: Case, again: Replay, mismatch: Mismatch | None, found: Finding | None) -> Lead | None:
+    """A cause that lies before the difference between the samples."""
+    is_blamed, source = bool(failure.culprits(case.record)), again.controls.provenance
+    if not is_blamed and (unused := _unused_transform(failure, case)):
+        return Lead(f"the dataset holds `{unused}`, and none of its methods calls that; apply it in __getitem__")
+    is_cut = mismatch and not mismatch.alone and source and source.asked
+    if not (mismatch and found and (is_cut or mismatch.aspect in ("none", "empty"))):
+        return _behind_the_line(failure, case, again, mismatch)
+    lead = None if "__len__" in (found.help or "") else _behind_nothing(found, again.controls, is_blamed)
+    if lead and is_cut and (lists := unequal_lists_of_files(locate(case.job.dataset, case.keys[0]).dataset)):
+        has = " and ".join(f"self.{name} has {count:,} files" for name, count in lists)
+        advice = f"{has}; if they are paired by position, later pairs do not belong together, so pair them by name"
+        return lead._replace(advice=f"{advice}. If not, {lead.advice}")
+    return lead
 
 
 def _behind_the_line(failure: Failure, case: Case, again: Replay, mismatch: Mismatch | None) -> Lead | None:

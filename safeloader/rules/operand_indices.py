@@ -1,0 +1,111 @@
+"""An index, a class or a column of a failing expression lies outside what it selects from."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+from ..core.controls import Controls
+from ..introspect.values import Value, show_range
+from ..report import words
+from .traps import Facts
+from .verdict import listed
+
+_RENUMBER = "map the values to that range, as for a mask that holds 255 or labels that start at 1, or allow for more"
+_PAST_AN_AXIS = re.compile(r"index (\d+) is out of bounds for (?:axis|dimension) (\d+) with size (\d+)")
+
+
+def past_the_end(facts: Facts, controls: Controls, is_one: bool) -> str | None:
+    """Of the index and the table, the one that healthy samples have too is not the odd one."""
+    if not facts.raised("IndexError") or (found := _index_and_table(facts)) is None:
+        return None
+    key, high, table, size = found
+
+    def is_usual(name: str) -> bool:
+        return {it[name].text for it in controls.healthy_operands if name in it} == {facts.values[name].text}
+
+    has = f"`{table}` has only {size}"
+    if twin := _as_long_in_healthy_samples(table, controls):
+        says = f"{has}, and {twin}, where the two are equally long in healthy samples"
+        return f"{says}; correct the sample, or how the two are split, so that they agree"
+    if key is None or (is_usual(key) and not is_usual(table)):
+        asks = f"this line takes item {high}" if key is None else f"`{key}` is {high} for every sample"
+        cure = "give the data what it lacks, by padding if need be, or take an item that it has"
+        return f"{asks}, but {has}; {cure}" + ", or leave such samples out" * is_one
+    says = f"`{key}` reaches {high}, but {has}"
+    if re.search(r"eye\(|identity\(", table):
+        return f"{says}; {_RENUMBER}"
+    is_next = size.split()[0] == str(high)
+    is_of_labels = re.search(r"label|class|cls|mask|seg|target|gt", f"{key} {table}", re.I) and not is_next
+    if is_of_labels and any(it.text == "255" or (it.extent and it.extent[1] == 255) for it in facts.values.values()):
+        return f"{says}; 255 usually marks what has no label, so leave it out here, or map it to a class if it is one"
+    if is_next and is_usual(table):
+        return (
+            f"{says}, so it is one past the last. If its numbers start at 1, subtract 1 from all; if it is a point or "
+            f"a box at or past the edge, correct or clip that; if it is a class, make `{table}` larger"
+        )
+    cure = f"correct `{key}`, or look its position up if it is an id"
+    if is_usual(table):
+        return f"{says}, as in healthy samples; if such an index is meant, make `{table}` larger, and if not, {cure}"
+    return f"{says}; if `{table}` is too short, pad it, and if not, {cure}" + ". Or fix the sample" * is_one
+
+
+def _as_long_in_healthy_samples(table: str, controls: Controls) -> str | None:
+    own, usual = controls.sizes or {}, controls.healthy_sizes
+    for name, value in own.items() if table in own and len(usual) > 2 else ():
+        is_a_twin = all(name in it and table in it and it[name].length == it[table].length for it in usual)
+        is_a_twin &= len({it[name].length for it in (own, *usual) if name in it}) > 1  # and no constant
+        if is_a_twin and (value.length or 0) > (own[table].length or 0):
+            return f"`{name}` has {value.length}"
+    return None
+
+
+def _index_and_table(facts: Facts) -> tuple[str | None, int, str, str] | None:
+    """The index, unless it is a literal; its highest value; the table; and that one's size, in words."""
+    source = _tight(facts.source)
+    told = _PAST_AN_AXIS.search(facts.message)
+    axis = int(told[2]) if told else 0
+    for (table, held), (key, index) in itertools.product(facts.values.items(), [*facts.values.items(), (None, None)]):
+        shape = held.shape or (held.length or 0,)
+        asked = r"(-?\d+)" if key is None else re.escape(_tight(key))
+        read = re.search(rf"(?<![\w.]){re.escape(_tight(table))}\[(?:[^][,]*,){{{axis}}}{asked}[],]", source)
+        if read and axis < len(shape) and not table.endswith((".shape", ".size()")):
+            high = int(read[1]) if index is None else _highest(index)
+            if shape[axis] and not -shape[axis] <= high < shape[axis]:
+                return key, high, table, f"{shape[axis]} along axis {axis}" if axis else words.count(shape[0], "item")
+    return None
+
+
+def _tight(source: str) -> str:
+    return re.sub(r" (?=\W)|(?<=\W) ", "", source.replace('"', "'"))
+
+
+def _highest(index: Value) -> int:
+    return int(index.extent[1]) if index.extent else int(index.text) if index.text.isdecimal() else -1
+
+
+def no_such_class(facts: Facts, is_one: bool) -> str | None:
+    name = facts.named(lambda value: value.extent)
+    if name and (extent := facts.values[name].extent) and re.match("Class values must", facts.message):
+        return (
+            f"`{name}` holds {show_range(extent)}, and one_hot takes 0 up to the number of classes less 1; {_RENUMBER}"
+        )
+    return None
+
+
+def no_such_column(facts: Facts, is_one: bool) -> str | None:
+    for name, table in facts.values.items() if facts.raised("IndexError") else ():
+        asked = re.search(rf"{re.escape(name)}\.(?:iloc|iat|values)\[[^][]+(?:, ?|\]\[)(\d+)\]", facts.source)
+        if asked and table.keys and int(asked[1]) >= len(table.keys):
+            says = f"this line takes column {asked[1]}, counted from 0, but `{name}` has only {listed(table.keys, 6)}"
+            return f"{says}; pass the file's separator as sep= if it was not split, or take a column that is there"
+    return None
+
+
+def not_in_a_list(facts: Facts, is_one: bool) -> str | None:
+    for (table, held), (name, value) in itertools.permutations(facts.values.items(), 2):
+        if facts.raised("ValueError") and f"{table}.index({name})" in facts.source and "not in" in facts.message:
+            wrong = "correct or leave out this sample" if is_one else "bring the two into the same form"
+            says = f"`{name}` is {value.text}, which `{table}` ({held.text}) lacks"
+            return f"{says}; if the data is right, add it there, and if not, {wrong}"
+    return None
