@@ -1,5 +1,6 @@
 """What the failing expression shows: a failed check, a number below 0, an index past the end; also in collate_fn."""
 
+import io
 import json
 import plistlib
 from pathlib import Path
@@ -12,6 +13,8 @@ from PIL import Image
 from support import Items, report_for, workers
 from test_leads import loads, told
 from torch.utils.data import IterableDataset
+
+from safeloader import SafeLoader
 
 SHORTEST = 8
 
@@ -354,10 +357,10 @@ def test_a_column_of_a_table_that_was_not_split():
 
 def test_a_window_whose_bounds_are_for_larger_data():
     def pair(index, scale=4):
-        sharp, start = np.zeros(40 * (scale // 4)), 3 * index
+        sharp, start = np.zeros(40 * (scale // 4)), 9 if index == 5 else 1
         return sharp[4 * start : 4 * start + 8]
 
-    assert "of 40, and so" in told(pair, shuffle=True)[1] and loads(lambda index: pair(index, 16))
+    assert "of 40, and so" in told(pair)[1] and loads(lambda index: pair(index, 16))
 
 
 def test_a_none_that_a_call_in_the_returned_tuple_gave():
@@ -580,3 +583,43 @@ def test_pairs_from_lists_of_other_lengths():
     dataset = Pairs(12)
     dataset.inputs, dataset.targets = ["a.png"] * 13, ["b.png"] * 12
     assert "self.inputs has 13 files and self.targets has 12" in told(dataset)[1]
+
+
+def test_a_none_that_is_returned_inside_a_with():
+    def read(data):
+        with io.BytesIO(data) as file:
+            if file.getvalue() != b"PIEH":
+                return None
+            return np.zeros(2)
+
+    def load(index):
+        return torch.from_numpy(read(b"none"))
+
+    text = told(load)[1]
+    assert "correct the data" in text and "without returning" not in text
+
+
+class Rescaled(Items):
+    def __getitem__(self, index):
+        if index % 6 == 0:
+            self.size = 8 + index
+        return np.zeros(self.size)
+
+
+def test_a_size_that_changes_inside_a_batch():
+    report = told(Rescaled(12))[0]
+    assert "__getitem__ sets self.size" in report.summary and report.indices == ()
+
+
+def test_a_window_that_is_larger_than_every_sample():
+    def cropped(index, size=16):
+        return np.zeros(14 if index == 1 else 15)[index * 0 : size]
+
+    report = told(cropped)[0]
+    assert "shorter than the window" in report.findings[0].help and report.indices == ()
+    assert loads(lambda index: cropped(index, 14))
+
+
+def test_columns_for_a_dataset():
+    columns = (torch.zeros(12), ["a"] * 12)
+    assert "list(zip(*it))" in told(columns)[1] and len(list(SafeLoader(list(zip(*columns, strict=True)), 4))) == 3

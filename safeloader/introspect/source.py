@@ -265,3 +265,11 @@ def never_reads(instance: object, word: str) -> bool:
     is_handed_on = any(ast.unparse(given) == "self" for call in calls for given in call.args)
     has_own_item = any(it and it.name == "__getitem__" for it in users) and "__getitem__" not in reads
     return has_own_item and None not in users and not is_handed_on and not any(word in it for it in reads)
+
+
+def stored_while_loading(dataset: object) -> list[str]:
+    """The attributes that its `__getitem__` assigns."""
+    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
+    nodes = ast.walk((code and definition_of(code)) or ast.Pass())
+    stored = (it for it in nodes if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Store))
+    return [it.attr for it in stored if ast.unparse(it.value) == "self"]

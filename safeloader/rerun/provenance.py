@@ -316,7 +316,8 @@ class LineLog:
         return one is not None and one.statement is other.statement
 
     def _returned(self, frame: FrameType, value: object, steps: int) -> Provenance | None:
-        if (at := self._latest(frame)) is None:
+        ran = (it for it in self._lines.values() if it.frame is frame and not isinstance(it.statement, ast.With))
+        if (at := max(ran, default=None)) is None:  # a `with` line runs again after a `return` inside it
             return None
         if isinstance(at.statement, ast.Return) and at.statement.value is not None:
             return self._walk(at.statement.value, value, at, steps)

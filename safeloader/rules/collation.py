@@ -16,13 +16,16 @@ from ..introspect.files import unequal_lists_of_files
 from ..introspect.frames import Frame
 from ..introspect.indexing import locate
 from ..introspect.operands import misfit
-from ..introspect.source import never_reads
+from ..introspect.source import never_reads, stored_while_loading
 from ..report import Code, Finding
 from . import leads, provenance
 from .blame import by_chance, in_a_stretch, is_short, librarys_advice
 from .mismatched_field import finding_on, has_swapped_sides, shortest_that_collates
 from .traps import Facts, Trap, reshape_to, trap_in
 from .verdict import Lead, Verdict, brief, in_words, listed, verb
+
+_MOST_COLUMNS = 3
+_SETS_A_SIZE = re.compile(r"shape|size|scale|dim|width|height")
 
 
 def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | None:
@@ -38,6 +41,8 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
             fields[number] = replace(fields[number], message=fields[number].message.partition("\n")[0], help=None)
     if failure.repair and not blamed:
         return _cured_by(failure.repair, fields)
+    if ranked and (verdict := _of_the_dataset(failure, case, ranked[0], fields[0])):
+        return verdict
     if ranked and (verdict := _of_a_step(failure, ranked[0], fields[0], again)):
         return verdict
     findings = fields + _smallest_set(failure, case)
@@ -46,6 +51,9 @@ def failed_to_collate(failure: Failure, case: Case, again: Replay) -> Verdict | 
     if lead and findings:
         findings = [replace(findings[0], help=lead.advice), *(replace(it, help=None) for it in findings[1:])]
         findings += [Finding(Code.FOLDER, "note", "\n".join(lead.seen))] if lead.seen else []
+    if blamed and lead and ranked and _is_cut_in_all(ranked[0], again.controls):
+        summary = "a slice asks for more than any sample of the batch has, so none is to blame"
+        return Verdict("collate", summary, [replace(it, indices=()) for it in findings], makers=lines)
     if blamed:
         return _of_samples(failure, case, again, ranked[0] if ranked else None, findings, lines)
     if ranked and ranked[0].field:
@@ -64,12 +72,21 @@ def _lead(failure: Failure, case: Case, again: Replay, mismatch: Mismatch | None
     is_cut = mismatch and not mismatch.alone and source and source.asked
     if not (mismatch and found and (is_cut or mismatch.aspect in ("none", "empty"))):
         return _behind_the_line(failure, case, again, mismatch)
+    is_blamed = is_blamed and not _is_cut_in_all(mismatch, again.controls)
     lead = None if "__len__" in (found.help or "") else _behind_nothing(found, again.controls, is_blamed)
     if lead and is_cut and (lists := unequal_lists_of_files(locate(case.job.dataset, case.keys[0]).dataset)):
         has = " and ".join(f"self.{name} has {count:,} files" for name, count in lists)
         advice = f"{has}; if they are paired by position, later pairs do not belong together, so pair them by name"
         return lead._replace(advice=f"{advice}. If not, {lead.advice}")
     return lead
+
+
+def _is_cut_in_all(mismatch: Mismatch, controls: Controls) -> bool:
+    if not (asked := controls.provenance and controls.provenance.asked) or mismatch.aspect != "shape":
+        return False
+    shapes = (group.value.shape or () for group in mismatch.groups)
+    axes = [sizes for sizes in zip(*shapes, strict=False) if len(set(sizes)) > 1]
+    return len(axes) == 1 and asked[2] in axes[0] and max(axes[0]) < asked[1] - asked[0]
 
 
 def _behind_the_line(failure: Failure, case: Case, again: Replay, mismatch: Mismatch | None) -> Lead | None:
@@ -92,6 +109,27 @@ def _unused_transform(failure: Failure, case: Case) -> str | None:
     dataset = locate(case.job.dataset, case.keys[0]).dataset
     held = [name for name in ("transform", "transforms") if callable(attributes_of(dataset).get(name))]
     return f"self.{held[0]}" if held and never_reads(dataset, "transform") else None
+
+
+def _of_the_dataset(failure: Failure, case: Case, mismatch: Mismatch, found: Finding) -> Verdict | None:
+    dataset, runs = case.job.dataset, [group.positions for group in mismatch.groups]
+    if type(dataset) is tuple and len(dataset) <= _MOST_COLUMNS and mismatch.field == "sample":
+        summary = f"the dataset is a tuple of {len(dataset)}, whose items are taken for samples"
+        advice = (
+            "if it holds columns, as a dataset's slice may, pass list(zip(*it)), or take the part with Subset; "
+            "a comma at the end of a line makes a tuple of one"
+        )
+    elif mismatch.aspect == "shape" and len(runs) == 2 and all(it[-1] - it[0] + 1 == len(it) > 1 for it in runs):
+        own = locate(dataset, case.keys[0]).dataset
+        if (name := next(filter(_SETS_A_SIZE.search, stored_while_loading(own)), None)) is None:
+            return None
+        summary = (
+            f"the size changes part-way through the batch, and __getitem__ sets self.{name}; no sample is to blame"
+        )
+        advice = f"change self.{name} only between batches, or resize each whole batch in collate_fn"
+    else:
+        return None
+    return Verdict("collate", summary, [replace(found, indices=(), help=advice)])
 
 
 def _of_a_step(failure: Failure, mismatch: Mismatch, found: Finding, again: Replay) -> Verdict | None:

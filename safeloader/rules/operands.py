@@ -57,7 +57,7 @@ def _zero_or_nan(facts: Facts, is_one: bool) -> str | None:
     if divisor and facts.raised("ZeroDivisionError"):
         return f"`{divisor}` is 0, and this line divides by it; correct what it is made of, or handle 0{or_leave_it}"
     if re.search(r"\bnan\b", facts.message, re.I) and (name := facts.named(lambda it: it.quirk == "NaN")):
-        cure = "fill in such values, or keep the divisor from being 0"
+        cure = "see first that the data is of the kind that this code is for; if it is, fill in or skip such values"
         return f"`{name}` has NaN, as an empty cell of a table and 0 / 0 give; {cure}{or_leave_it}"
     return None
 

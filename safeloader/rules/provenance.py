@@ -58,7 +58,8 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
     elif found.kind == "slice":
         advice = f"{name}{at} {_bounds(found.asked)}{or_leave_it}"
     elif found.kind == "condition":
-        advice = f"the test{at} leads to a value that is {nothing}; give a real one in that case{or_leave_it}"
+        advice = f"the test{at} leads to a value that is {nothing}; if it rightly turns the data down, correct "
+        advice += f"the data, and if not, give a real value in that case{or_leave_it}"
     elif found.kind == "constant":
         advice = f"the value is set to {nothing}{at}, and no line replaces it; give it a real one{or_leave_it}"
     elif found.kind == "stored" and found.is_none:
@@ -88,6 +89,8 @@ def lead_on(found: Provenance, is_one: bool) -> Lead:
         advice += (
             f"if it should hold something, correct the data or what makes it, and if not, handle that case{or_leave_it}"
         )
+    elif not found.is_none and re.match(r"(np|numpy|torch)\.(load\w*|fromfile)\(", found.name):
+        advice = f"the file that {name} reads{at} holds no data; make it again, or take it out of the dataset"
     elif not found.name.endswith(")"):
         advice = f"{name} is {nothing}{at}; handle that case{or_leave_it}"
     else:

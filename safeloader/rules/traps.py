@@ -651,7 +651,8 @@ TRAPS = {
             ),
             None,
         ),
-        "`{}` is NaN where others have text, which is how pandas reads an empty cell; call .fillna('') or .dropna()",
+        "`{}` is NaN where others have text, which is how pandas reads an empty cell; call .fillna('') or .dropna(). "
+        "It reads the words None and NA so too, unless it is given keep_default_na=False",
     ),
     "a reversed view": Trap(
         lambda facts: (

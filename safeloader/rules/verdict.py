@@ -87,7 +87,7 @@ def frame_findings(frames: Sequence[Frame], shows_keys: bool = False, code: Code
         has_keys = {
             name
             for name, value in frame.values
-            if (shows_keys or f"**{name}" in frame.source)
+            if (shows_keys or f"**{name}" in frame.source or f" in {name}:" in frame.source)
             and not findings
             and value.keys
             and name.replace("'", '"') in frame.source.replace("'", '"')
