@@ -586,14 +586,14 @@ def test_pairs_from_lists_of_other_lengths():
 
 
 def test_a_none_that_is_returned_inside_a_with():
-    def read(data):
+    def flow_in(data):
         with io.BytesIO(data) as file:
             if file.getvalue() != b"PIEH":
                 return None
             return np.zeros(2)
 
     def load(index):
-        return torch.from_numpy(read(b"none"))
+        return torch.from_numpy(flow_in(b"none"))
 
     text = told(load)[1]
     assert "correct the data" in text and "without returning" not in text
