@@ -38,7 +38,9 @@ def test_the_whole_text_of_a_report():
         "  sample 11  sample 8",
         "  image (test_report.py:N)  float32[4, 8, 8]  float32[3, 8, 8]  <- first difference",
         "  __getitem__ (support.py:N)  float32[4, 8, 8]  float32[3, 8, 8]",
-        '  help  four channels suggest an RGBA or CMYK image; `.convert("RGB")` after opening gives three',
+        '  help  four channels suggest an RGBA or CMYK image; `.convert("RGB")` after opening gives three, '
+        'as does mode="RGB"',
+        "  in read_image, or IMREAD_COLOR in OpenCV",
     ]
 
 
