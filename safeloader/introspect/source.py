@@ -1,6 +1,6 @@
 """Read a dataset's source: which lines filled one of its attributes, and which folders and patterns they searched.
 
-`__init__` is long over and is never run again, so its variables are worked out from what is left: the instance's
+`__init__` is long over and is not run again here, so its variables are worked out from what is left: the instance's
 attributes, and the call that built it. A name that could have had two values counts as unknown.
 """
 
