@@ -172,6 +172,11 @@ class Failure:
             self.diagnosis_error = "".join(traceback.format_exception(diagnosis_error, limit=-2, chain=False))
 
     @property
+    def package(self) -> str:
+        """Of the function that raised."""
+        return self.calls[-1].partition(".")[0] if self.calls else ""
+
+    @property
     def used_cuda_after_fork(self) -> bool:
         return needs_cuda_after_fork(self.error)
 

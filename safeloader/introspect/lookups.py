@@ -222,7 +222,9 @@ def _in_a_table(error: KeyError, secrets: Secrets, in_any_code: bool = False) ->
 
 def in_a_store(error: BaseException, frame: FrameType, secrets: Secrets) -> Absent | None:
     """One such as an HDF5 or npz file, whose error is a sentence about the key. Only a second run may ask it."""
-    around, names = statements_around(frame, frame.f_lineno) if type(error) is KeyError else [], namespace_of(frame)
+    if type(error) is not KeyError:
+        return None
+    around, names = statements_around(frame, frame.f_lineno), namespace_of(frame)
     for read in (it for statement in around[-1:] for it in ast.walk(statement) if isinstance(it, ast.Subscript)):
         if not isinstance(read.ctx, ast.Load) or is_secret_name(ast.unparse(read.value).rstrip("sS")):
             continue

@@ -14,7 +14,7 @@ import inspect
 import itertools
 import linecache
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
@@ -127,6 +127,11 @@ class Statement(NamedTuple):
             if found := misfit(function, len(call.args), [str(it.arg) for it in call.keywords], ast.unparse(call.func)):
                 return found
         return None
+
+
+def as_written(operands: Mapping[str, Value]) -> dict[str, Value]:
+    """Without the shortest arrays of lists, which are in no line of the source."""
+    return {name: value for name, value in operands.items() if not name.endswith(SHORTEST)}
 
 
 class Misfit(NamedTuple):

@@ -9,7 +9,8 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Container, Iterator, Sequence
-from types import CodeType, FunctionType
+from itertools import islice
+from types import CodeType, FrameType, FunctionType
 from typing import NamedTuple
 
 from ..report.sanitize import clean
@@ -19,6 +20,7 @@ from .source import definition_of, in_one_scope, scope_of
 from .user_code import place
 
 Ran = Container[tuple[str, int]]  # files and lines
+_MOST_VARIABLES = 500
 _ASKS_A_CACHE = re.compile(r" in | is (not )?None|exists|is_?file|hasattr|cache|loaded|\.get\(", re.I)
 
 
@@ -40,6 +42,10 @@ def variables_of(node: ast.AST) -> list[str]:
     parts = (it for it in ast.walk(node) if isinstance(it, ast.Name | ast.Attribute))
     names = (name for name in map(ast.unparse, parts) if name != "self" and name.removeprefix("self.").isidentifier())
     return list(dict.fromkeys(names))
+
+
+def variables_holding(value: object, frame: FrameType) -> list[str]:
+    return [name for name, it in islice(frame.f_locals.items(), _MOST_VARIABLES) if it is value]
 
 
 def makers_of(name: str, frames: Sequence[LiveFrame], ran: Ran | None = None) -> Iterator[Made]:

@@ -227,10 +227,14 @@ def in_one_scope(node: ast.AST) -> Iterator[ast.AST]:
             yield from in_one_scope(child)
 
 
+def _loops_around(file: str, line: int) -> Iterator[ast.While]:
+    nodes = ast.walk(_parsed("".join(linecache.getlines(file))))
+    return (it for it in nodes if isinstance(it, ast.While) and it.lineno <= line <= (it.end_lineno or 0))
+
+
 def retry_loop_around(file: str, line: int) -> ast.While | None:
     """The outermost `while` that catches an error, skips a turn or draws a number. Others work through their data."""
-    nodes: Iterator[object] = ast.walk(_parsed("".join(linecache.getlines(file))))
-    loops = (it for it in nodes if isinstance(it, ast.While) and it.lineno <= line <= (it.end_lineno or 0))
+    loops = _loops_around(file, line)
     return next((loop for loop in loops if any(map(_tries_again, ast.walk(loop))) and not _hands_on(loop, line)), None)
 
 
@@ -241,11 +245,10 @@ def _hands_on(loop: ast.While, line: int) -> bool:
 
 def repeat_around(file: str, line: int) -> ast.While | None:
     """A `while` that does nothing but yield the items of another stream, again and again."""
-    for loop in (it for it in ast.walk(_parsed("".join(linecache.getlines(file)))) if isinstance(it, ast.While)):
+    for loop in _loops_around(file, line):
         match loop.body:
             case [ast.For(body=[ast.Expr(ast.Yield())]) | ast.Expr(ast.YieldFrom())]:
-                if loop.lineno <= line <= (loop.end_lineno or 0):
-                    return loop
+                return loop
     return None
 
 

@@ -33,7 +33,7 @@ from ..introspect.frames import (
     source_line,
     telling_frames,
 )
-from ..introspect.origins import Made, makers_of
+from ..introspect.origins import Made, makers_of, variables_holding
 from ..introspect.source import Filling, Search, arguments_of, definition_of, evaluate, fillings_of, searches_in
 from ..introspect.user_code import is_user_class, is_user_file, place
 from ..introspect.values import Value, describe
@@ -41,7 +41,7 @@ from ..report.sanitize import clean, is_secret_name
 from .rebuild import why_it_is_empty
 
 _DEEPEST = 20
-_MOST_PARTS, _MOST_VARIABLES = 50, 500
+_MOST_PARTS = 50
 _MOST_LINES = 4
 _MOST_PLACES = 2
 
@@ -195,7 +195,7 @@ def _callers(error: BaseException) -> list[LiveFrame]:
 
 def _made_by_a_caller(value: object, callers: list[FrameType]) -> Iterator[Made]:
     for frame in (it for it in callers if is_user_file(it.f_code.co_filename)):
-        for name in (name for name, it in list(frame.f_locals.items())[:_MOST_VARIABLES] if it is value):
+        for name in variables_holding(value, frame):
             yield from islice(makers_of(name, [(frame, frame.f_lineno)]), 1)
 
 

@@ -45,8 +45,10 @@ _READS = re.compile("read|load", re.I)
 def is_nothing(value: object) -> bool:
     if type(value) is io.BytesIO:
         return not value.closed and not value.getvalue()
-    is_a_table = describe(value).type in ("DataFrame", "Series")
-    return value is None or (value is not MISSING and (detail if is_a_table else describe)(value).empty)
+    if value is None or value is MISSING:
+        return value is None
+    described = describe(value)
+    return (detail(value) if described.type in ("DataFrame", "Series") else described).empty
 
 
 class _Line(NamedTuple):

@@ -17,13 +17,13 @@ from .._compat import disposable
 from ..core.controls import Provenance
 from ..introspect.containers import attributes_of, leaves_in
 from ..introspect.frames import LiveFrame, Secrets
-from ..introspect.origins import makers_of
+from ..introspect.origins import makers_of, variables_holding
 from ..introspect.source import called_name, in_one_scope, scope_of
 from ..introspect.user_code import is_user_file
 from . import sandbox
 from .provenance import LineLog, is_nothing
 
-_SECONDS, _MOST_EVENTS, _MOST_VARIABLES = 2.0, 1_000_000, 500
+_SECONDS, _MOST_EVENTS = 2.0, 1_000_000
 
 
 def why_it_is_empty(dataset: object, tables: Sequence[str], callers: Sequence[LiveFrame]) -> Provenance | None:
@@ -59,7 +59,7 @@ def _builders(dataset: object, callers: Sequence[LiveFrame]) -> Iterator[tuple[a
     """The assignment to a variable that holds it, or else the only call of its class."""
     users = [it for it in callers if is_user_file(it[0].f_code.co_filename)]
     for number, (frame, line) in enumerate(users):
-        held = [name for name, it in list(frame.f_locals.items())[:_MOST_VARIABLES] if it is dataset]
+        held = variables_holding(dataset, frame)
         for made in (made for name in held for made in makers_of(name, users[number:][::-1])):
             if isinstance(made.assignment, ast.Assign) and isinstance(made.assignment.value, ast.Call):
                 yield made.assignment.value, frame, made.names

@@ -61,6 +61,10 @@ class _Conversion(NamedTuple):
     fits: Callable[[Any], object]
     moves_axes: bool = False
 
+    @property
+    def is_a_cast(self) -> bool:
+        return self.code.startswith(("{}.astype", "{}.long", "{}.float"))
+
     def __call__(self, value: object) -> Any:
         names = {"np": np, "torch": torch, "Path": Path, "Image": sys.modules.get("PIL.Image"), "value": value}
         return eval(self.code.format("value"), names) if self.fits(value) else MISSING
@@ -170,14 +174,10 @@ def of_an_expression(
     nodes = [part for it in operands_of(failed, 1) for part in (it.elts if isinstance(it, ast.List) else [it])]
     nodes = [it for it in nodes if not isinstance(it, ast.Constant)][:_MOST_OPERANDS]
     texts, values = [ast.unparse(node) for node in nodes], [evaluated(node, names) for node in nodes]
-    for node in (node for node, value in zip(nodes, values, strict=True) if value is MISSING):
+    if lost := [node for node, value in zip(nodes, values, strict=True) if value is MISSING]:
         # Python 3.10 names only the statement, and it may be this part of it that fails.
-        is_vague = sys.version_info < (3, 11)
-        return (
-            of_an_expression(statement._replace(failed=node), healthy, has_time, error, is_of_a_batch)
-            if is_vague
-            else None
-        )
+        is_vague, part = sys.version_info < (3, 11), statement._replace(failed=lost[0])
+        return of_an_expression(part, healthy, has_time, error, is_of_a_batch) if is_vague else None
     source = ast.unparse(failed)
     outline = _WithNames(nodes).visit(failed)
 
@@ -236,15 +236,14 @@ def of_an_expression(
 
 def _suits(conversion: _Conversion, values: list[object], number: int, error: BaseException, failed: ast.AST) -> bool:
     """False where it could pass, and spoil the result."""
-    is_a_cast = conversion.code.startswith(("{}.astype", "{}.long", "{}.float"))
     if isinstance(values[number], bool | np.bool_):
         return False  # the text of False is true
-    if is_a_cast and describe(values[number]).dtype == "bool" and isinstance(error, IndexError):
+    if conversion.is_a_cast and describe(values[number]).dtype == "bool" and isinstance(error, IndexError):
         return False  # a mask would become positions
     if isinstance(failed, ast.expr):
         return True
     # What is assigned to keeps its shape and its kind, and one of integers would round what it is given.
-    return (conversion.moves_axes or "int" not in str(describe(values[0]).dtype)) if number else is_a_cast
+    return (conversion.moves_axes or "int" not in str(describe(values[0]).dtype)) if number else conversion.is_a_cast
 
 
 def _as_an_expression(node: ast.AST) -> ast.AST:
@@ -301,7 +300,7 @@ def _own_copy(value: Any) -> object:
 def _tried(conversion: _Conversion, value: object) -> Any:
     with contextlib.suppress(Exception):
         converted = conversion(value)
-        same = conversion.code.startswith(("{}.astype", "{}.long", "{}.float")) and converted.dtype == value.dtype  # type: ignore[attr-defined]
+        same = conversion.is_a_cast and converted.dtype == value.dtype  # type: ignore[attr-defined]
         return MISSING if same else converted
     return MISSING
 

@@ -261,7 +261,7 @@ class Repeat:
 
 def _shortest(mismatches: Sequence[Mismatch]) -> tuple[int, set[int]] | None:
     """The position of the sample with the least in a field whose sizes differ, and its sizes where others have more."""
-    for mismatch in (it for it in mismatches[:1] if it.aspect in (*SIZE_ASPECTS, "empty") and len(it.groups) > 1):
+    for mismatch in (it for it in mismatches[:1] if it.aspect in SIZE_ASPECTS and len(it.groups) > 1):
         shapes = {it.value.shape or (it.value.length or 0,): it.positions[0] for it in mismatch.groups}
         least = min(shapes, key=math.prod)
         return shapes[least], {own for own, *others in zip(least, *shapes, strict=False) if own < max(others)}

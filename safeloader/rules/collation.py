@@ -187,13 +187,13 @@ def _of_samples(
         advice = "make the two the same size where the sample is built"
         findings = [replace(findings[0], help=advice), Finding(Code.DIFFERS, "note", str(failure.relation))]
     trap, cure = _trap_in_the_trace(failure, mismatch, again)
-    cure = cure or _crop_of_a_smaller(mismatch, again) or _branch_of_its_own(mismatch, again)
-    cure = None if controls.provenance and controls.provenance.asked and not trap else cure
+    has_bounds = controls.provenance and controls.provenance.asked
+    if not (cure or has_bounds):
+        cure = _crop_of_a_smaller(mismatch, again) or _branch_of_its_own(mismatch, again)
     first = replace(findings[0], help=cure or findings[0].help)
     if other := by_chance(failure, case, controls) or in_a_stretch(failure, case, controls):
         is_turned = mismatch.aspect == "shape" and has_swapped_sides(*(group.value for group in mismatch.groups[:2]))
         is_cured = (trap or is_turned or other.code is Code.MANY_SAMPLES_FAIL) and not other.overrules
-        has_bounds = controls.provenance and controls.provenance.asked
         is_explained = "__len__" in (first.help or "") if other.code is Code.LEN_TOO_LARGE else has_bounds
         if not (is_cured or is_explained):
             runs_out = other.code is Code.FAILS_BY_CHANCE and mismatch.aspect == "shape" and is_short(mismatch)

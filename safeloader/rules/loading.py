@@ -162,7 +162,7 @@ def _what_to_do(failure: Failure, case: Case, again: Replay) -> str | None:
         has = "no other sample that was tried loads" if again.controls.tried else has
         return f"{has}, so others may fail in the same way; safeloader.scan(loader) tries them all"
     if failure.is_from_a_library and failure.error.type in ("TypeError", "AttributeError"):
-        library = "".join(failure.calls[-1:]).partition(".")[0]
+        library = failure.package
         return (
             f"the error is raised inside {library}. If the sample is valid, look for a version of {library} that fits "
             'the other libraries; if it is not, fix it. on_error="skip" trains past it'

@@ -74,14 +74,14 @@ class Trap(NamedTuple):
 
 def _row_labels(facts: Facts) -> object:
     is_a_number = re.fullmatch(r"(np\.int\d+\()?\d+\)?", facts.failure.error.message)
-    is_pandas = facts.raised("KeyError") and "".join(facts.failure.calls[-1:]).startswith("pandas.")
+    is_pandas = facts.raised("KeyError") and facts.failure.package == "pandas"
     return is_pandas and is_a_number and facts.named(lambda value: value.quirk == ROW_LABELS)
 
 
 def _row_by_number(facts: Facts) -> object:
     key, is_pandas = (
         facts.failure.error.message,
-        facts.raised("KeyError") and "".join(facts.failure.calls[-1:]).startswith("pandas."),
+        facts.raised("KeyError") and facts.failure.package == "pandas",
     )
     return (
         is_pandas
@@ -327,7 +327,7 @@ TRAPS = {
         lambda facts: (
             (shrunk := facts.failure.shrunk)
             and shrunk.outline.startswith(("tuple of", "list of"))
-            and "".join(facts.failure.calls[-1:]).startswith("transformers.")
+            and facts.failure.package == "transformers"
             and not facts.failure.is_in_the_users_code
         ),
         "this collator takes a dict for each sample; return one whose keys are the model's arguments, such as "
@@ -422,7 +422,7 @@ TRAPS = {
     "no image for a transform": Trap(
         lambda facts: (
             facts.raised("TypeError")
-            and "".join(facts.failure.calls[-1:]).startswith("torchvision.")
+            and facts.failure.package == "torchvision"
             and "".join(re.findall(r"<class '(str|dict|tuple|list)'>", facts.failure.error.message))
         ),
         "a transform takes one image, and is given a {}. Open a file's name first; give it just the image of a sample "
@@ -511,9 +511,7 @@ TRAPS = {
         "if the image is resized first, scale the boxes too or let albumentations' Resize do both",
     ),
     "labels under another name": Trap(
-        lambda facts: (
-            "".join(facts.failure.calls[-1:]).startswith("albumentations.") and "label_fields" in facts.message
-        ),
+        lambda facts: facts.failure.package == "albumentations" and "label_fields" in facts.message,
         "each name in BboxParams' or KeypointParams' label_fields must be passed to the call, as in labels=...; "
         "pass it, or give label_fields the name that is passed",
         is_the_codes=True,
@@ -600,10 +598,7 @@ TRAPS = {
     "a file that is closed": Trap(
         lambda facts: (
             re.search(r"(on|of) closed file|closed image", facts.message)
-            or (
-                "".join(facts.failure.calls[-1:]).startswith("h5py.")
-                and re.search(r"identifier|[Nn]ot a (dataset|loc)", facts.message)
-            )
+            or (facts.failure.package == "h5py" and re.search(r"identifier|[Nn]ot a (dataset|loc)", facts.message))
         ),
         "this reads from a file that is closed by now. Read all of it inside the `with` block (.load() or .convert() "
         "for a PIL image, [()] for h5py), or open the file where it is read",
